@@ -27,15 +27,8 @@ cdef extern from "control/node.h" nogil:
     void pc_node_locate(pc_node *node, int rank, pc_route route, const pc_address *address)
     int pc_node_listen(pc_node *node, int fd)
     void pc_node_unlisten(pc_node *node, int fd)
-    void pc_node_dial(pc_node *node, int rank, pc_route route, int purpose, uint64_t scope)
+    int pc_node_dial(pc_node *node, int rank, pc_route route, int purpose, uint64_t scope)
     int pc_node_take(pc_node *node, int *rank, int purpose, uint64_t scope, flag dialed)
-    ctypedef struct pc_bulletin:
-        int rank
-        size_t size
-        char *data
-    void pc_node_post(pc_node *node, int rank, uint64_t topic, const void *data, size_t size)
-    pc_bulletin *pc_node_read(pc_node *node, uint64_t topic)
-    int pc_node_health(pc_node *node, int rank)
 
 cdef extern from "control/channel.h" nogil:
     ctypedef struct pc_signature:
@@ -48,7 +41,7 @@ cdef extern from "control/channel.h" nogil:
 
     enum pc_fault_kind:
         PC_MISMATCH, PC_DIED, PC_SILENT, PC_LEFT, PC_FAILED, PC_TIMEOUT, PC_NO_DESCRIPTORS, PC_FORKED
-        PC_STOPPED
+        PC_STOPPED, PC_DISCONNECTED
     ctypedef struct pc_fault:
         int32_t kind, reporter, rank_count
         int32_t *ranks
@@ -73,11 +66,23 @@ cdef extern from "control/channel.h" nogil:
     void pc_channel_time_out(pc_channel *c, uint64_t call, int awaited)
     void pc_channel_stop(pc_channel *c)
     void pc_channel_survey(pc_channel *c)
-    flag pc_channel_has_left(pc_channel *c, int rank)
     void pc_channel_probe(pc_channel *c, int rank)
     int pc_channel_deserter(pc_channel *c, uint64_t call, int rank)
     pc_signature *pc_channel_record(pc_channel *c, uint64_t call)
     int pc_channel_leave(pc_channel *c)
+
+cdef extern from "control/membership.h" nogil:
+    ctypedef struct pc_vote:
+        int rank
+        size_t size
+        char *data
+    int pc_member_health(pc_channel *c, int rank)
+    void pc_member_cut_off(pc_channel *c, int rank)
+    void pc_vote_send(pc_channel *c, int rank, const void *data, size_t size)
+    pc_vote *pc_vote_receive(pc_channel *c)
+
+cdef extern from "control/watchdog.h" nogil:
+    int pc_watchdog_start(double seconds, const char *text, int status)
 
 cdef extern from "engine/wait.h" nogil:
     ctypedef struct pc_waiter:
@@ -176,6 +181,7 @@ cdef extern from "transports/rings.h" nogil:
     pc_link *pc_rings_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size)
 
 cdef extern from "transports/shortcuts.h" nogil:
+    size_t PC_BOARD_RANKS
     ctypedef struct pc_board
     size_t pc_board_size(int size)
     void pc_board_close(pc_board *b)

@@ -178,6 +178,8 @@ def explain(
     needed = "making this call" if number else f"sending what rank {reporter} waits for in recv"
     causes = {
         "died": "died: it was killed, or it crashed. Its own output may say why.",
+        "disconnected": f"was lost: its connection with rank {reporter} is broken"
+        f"{f' ({text})' if text else ''}. It was killed or crashed, or the network parted them.",
         "silent": f"was cut off: rank {reporter} heard no heartbeat from it for silence_timeout. "
         "Its process is stopped, or its host or network is down.",
         "left": f"closed its communicator or exited without {needed}.",

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from pycollective._backlog import Backlog
 from pycollective._bootstrap.job import Job
 from pycollective._bootstrap.polling import ticks
-from pycollective._core import Engine, segment_size
+from pycollective._core import BOARD_RANKS, Engine, segment_size
 from pycollective._errors import CollectiveTimeout
 from pycollective._reductions.context import Context
 from pycollective._selection import Selector
 from pycollective._support import Support
-from pycollective._transports import mpi, shm
+from pycollective._transports import mpi, mpi_link, shm
 from pycollective._transports.nccl import Nccl
 
 if TYPE_CHECKING:
@@ -59,7 +59,9 @@ class Group:
         patience = job.settings.timeout, job.settings.report_after
         self.engine = Engine(job.node, identity, members, rank, *patience, job.spins)
         self._leaders_only = 1 < len(processes) < size
-        self.has_board = size > 1 and not self.spans_network and not self._leaders_only
+        self.has_board = (
+            1 < size <= BOARD_RANKS and not self.spans_network and not self._leaders_only
+        )
         self.backlog = Backlog(self.engine)
         self._nccl = Nccl(self.engine, job.settings.timeout)
         teams = processes if self._leaders_only else hosts if by_host else []
@@ -101,7 +103,7 @@ class Group:
         return shm.shared(self.engine, identity, peers, size, self.waiting_for)
 
     def _attach_mpi(self, comm: "MPI.Intracomm") -> None:
-        from pycollective._transports import mpi_link, mpi_native
+        from pycollective._transports import mpi_native
 
         engine, threads = self.engine, self.job.threads
         if engine.rank % threads == 0:  # the other threads of a process stay off MPI

@@ -12,29 +12,36 @@ import traceback
 from collections.abc import Iterator
 from types import ModuleType, TracebackType
 
-from pycollective import _core
+from pycollective import _core, _exit_status
 from pycollective._bootstrap import supervisor_link
 from pycollective._bootstrap.polling import ticks
 from pycollective._errors import CollectiveError, PeerError
 from pycollective._group import Group
 from pycollective._transports import mpi
 
-LINGER_SECONDS = 1  # for the other ranks to raise, before mpirun learns of a failure and kills them
+# How long a failing rank waits for the others to take its messages. Under mpirun it then waits as
+# long again for them to raise or exit, since its own end makes mpirun kill them.
+LINGER_SECONDS = 2
 
 _open: dict[Group, int] = {}  # to the process that made it
 _closing: dict[Group, threading.Thread] = {}
 _forgotten: list[Group] = []
 _claiming = threading.RLock()
 _under_mpi = False
-_crashed = False
+_crashed = _closed_badly = False
+
+
+def register(group: Group) -> None:
+    """From now on the group is sure to be closed."""
+    install()
+    _reap()
+    _open[group] = os.getpid()
 
 
 @contextlib.contextmanager
 def opening(group: Group) -> Iterator[None]:
-    """Surrounds the setting up of a group, which from then on is sure to be closed."""
-    install()
-    _reap()
-    _open[group] = os.getpid()
+    """Surrounds the setting up of a group, which is closed if that fails."""
+    register(group)
     try:
         yield
     except BaseException as error:
@@ -49,7 +56,9 @@ def load_mpi() -> ModuleType:
 
 def use_mpi(size: int) -> None:
     global _under_mpi
-    _under_mpi |= size > 1
+    if size > 1:
+        _under_mpi = True
+        _exit_status.watch()
     mpi.cooperate(_before_finalize, _pump)
 
 
@@ -189,19 +198,18 @@ def _is_mpi_in_use_elsewhere() -> bool:
     )
 
 
-def _close_and_report(groups: list[Group]) -> bool:
+def _close_and_report(groups: list[Group]) -> None:
     """MPI_Finalize comes next, so it also waits for what other threads have begun to close."""
+    global _closed_badly
     try:
         close(groups, exiting=True)
         for _ in ticks(math.inf):
             if _crashed or not _is_mpi_in_use_elsewhere():
                 break
     except (Exception, KeyboardInterrupt) as error:
+        _closed_badly = True
         _report_echo(error)
         sys.stderr.write("At exit: " + "".join(traceback.format_exception_only(error)))
-        _core.fail_at_exit()
-        return False
-    return True
 
 
 def _before_finalize() -> None:
@@ -233,14 +241,29 @@ def _at_exit(pid: int) -> bool:
     top = trace.tb_frame if trace and trace.tb_frame.f_back is None else None
     if last is not None and top and top.f_code.co_name in ("<module>", "_run_module_as_main"):
         crash(last)
-    closed = _close_and_report(_ours())
-    if _crashed and _under_mpi:
-        sys.stdout.flush()
-        time.sleep(LINGER_SECONDS)
-        _core.fail_at_exit()
-    elif closed:
+    if status := _exit_status.status:
+        _core.IDLE_HOOKS.append(
+            functools.partial(_give_up_at, time.monotonic() + LINGER_SECONDS, status)
+        )
+    _close_and_report(_ours())
+    in_mpi = _under_mpi and mpi.is_usable()
+    if in_mpi and (status or _crashed or _closed_badly):
+        finalize = 0 if _crashed or _closed_badly else mpi.function_address("MPI_Finalize")
+        _core.fail_at_exit(status or 1, LINGER_SECONDS, finalize)
+    elif _closed_badly:
+        _core.fail_at_exit(status or 1, 0, 0)
+    else:
         mpi.finalize()
-    return closed
+    return not _closed_badly
+
+
+def _give_up_at(deadline: float, status: int) -> None:
+    """Ends the waits of a process that is exiting with a failure, and tells the other ranks."""
+    global _crashed
+    if time.monotonic() > deadline:
+        _crashed = True
+        for group in [*_ours(), *_closing.copy()]:
+            group.engine.fail(SystemExit(status))
 
 
 def install() -> None:

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from pycollective import _calls, _lifecycle
+from pycollective import _calls, _exit_status, _lifecycle
 from pycollective._bootstrap import job, launchers, supervisor_link
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.meeting import Alone, Meeting
@@ -20,6 +20,7 @@ from pycollective._communicator import Communicator
 from pycollective._core import Node
 from pycollective._errors import CollectiveError
 from pycollective._group import Group
+from pycollective._transports import mpi, mpi_link
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -145,7 +146,7 @@ def join_launch(settings: Settings) -> Communicator:
         return _assemble(Node(secrets.token_bytes(32), 0, 1, 1), Alone(), settings, None)
     if launch.has_mpi:
         try:
-            world = _mpi_world(launch)
+            world = _mpi_world(launch, settings)
         except CollectiveError:
             if launch.address is None or settings.transport == "mpi":
                 raise
@@ -155,8 +156,9 @@ def join_launch(settings: Settings) -> Communicator:
     return _join_at(launch.address, launch.size, launch.rank, None, settings, launched=True)
 
 
-def _mpi_world(launch: launchers.Launch) -> "MPI.Intracomm":
-    module = _lifecycle.load_mpi()
+def _mpi_world(launch: launchers.Launch, settings: Settings) -> "MPI.Intracomm":
+    with mpi.limiting_init(settings.join_timeout, settings.report_after):
+        module = _lifecycle.load_mpi()
     world: MPI.Intracomm = module.COMM_WORLD
     if launch.size not in (None, world.size) or launch.rank not in (None, world.rank):
         raise CollectiveError(
@@ -186,6 +188,7 @@ def _join_at(
     key = key_of(default_token() + address.label if token is None else token)
     listener = supervisor_link.inherited(supervisor_link.LISTENER) if launched else None
     if launched:
+        _exit_status.watch()
         supervisor_link.report(supervisor_link.JOINING)
     node = Node(key, rank, size, settings.silence_timeout)
     with RelayedRendezvous(node, address, settings.join_timeout) as meeting:
@@ -211,8 +214,14 @@ def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
     _lifecycle.use_mpi(comm.size)
     meeting = MpiMeeting(comm, settings.join_timeout)
     key = meeting.exchange(secrets.token_bytes(32) if comm.rank == 0 else None)[0]
+    usable = all(meeting.exchange(mpi_link.is_available()))
+    if settings.transport == "mpi" and not usable:
+        raise CollectiveError(
+            "transport='mpi' needs an mpi4py that is linked to a shared MPI library, and this one "
+            "hides MPI's functions. Use 'auto', which then takes TCP between hosts."
+        )
     node = Node(key, comm.rank, comm.size, settings.silence_timeout)
-    return _assemble(node, meeting, settings, meeting.comm)
+    return _assemble(node, meeting, settings, meeting.comm if usable else None)
 
 
 def _assemble(

@@ -1,6 +1,7 @@
 """Several hosts on one machine: network namespaces on a bridge, with no route out."""
 
 import contextlib
+import shutil
 import subprocess
 import uuid
 from typing import NamedTuple
@@ -18,6 +19,14 @@ class Host(NamedTuple):
         switch.ip("link add island up type bridge")
         for host in (self, *others):
             switch.ip(f"link set port{host.name.partition('-')[2]} master island")
+
+    def reject(self, packets="tcp flags & rst == 0"):
+        """Makes a firewall answer these packets from other hosts with resets."""
+        if not (nft := shutil.which("nft", path="/usr/sbin:/usr/bin")):
+            pytest.skip("it needs nftables")
+        chain = f"type filter hook input priority 0; iifname eth0 {packets} reject with tcp reset;"
+        rules = f"table inet firewall {{ chain input {{ {chain} }}; }}"
+        subprocess.run([*self.prefix, nft, "-f", "-"], input=rules, text=True, check=True)
 
     @property
     def prefix(self):

@@ -1,5 +1,6 @@
 import json
 import signal
+import sys
 
 import pytest
 
@@ -46,11 +47,34 @@ def test_run_forwards_signals_and_leaves_nothing(tmp_path, number):
 
 
 @pytest.mark.parametrize(
+    "words", [["python"], [sys.executable, "-u"], ["env", "A=1", sys.executable], ["./wrapper"]]
+)
+def test_run_takes_a_command_as_mpirun_does(tmp_path, words):
+    (tmp_path / "wrapper").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+    (tmp_path / "wrapper").chmod(0o755)
+    path = script(tmp_path, "print(pc.init().allreduce(1), sys.argv[1])")
+    assert run([*launcher("run", 2), *words, path, "a b"], cwd=tmp_path).stdout == "2 a b\n" * 2
+
+
+@pytest.mark.parametrize("by_command", [True, False])
+def test_a_job_ends_when_nobody_reads_its_output(tmp_path, by_command):
+    chatter = "def chatter(comm):\n    while True: print(comm.allreduce(1))\n"
+    path = script(
+        tmp_path, chatter + ("chatter(pc.init())" if by_command else "pc.run(chatter, 2)")
+    )
+    with started([*launcher("run" if by_command else "python", 2), path]) as job:
+        assert job.stdout.readline() == "2\n"
+        job.stdout.close()
+        errors = job.stderr.read()
+        assert job.wait(20) == 128 + signal.SIGPIPE if by_command else "BrokenPipeError" in errors
+
+
+@pytest.mark.parametrize(
     ("words", "text"),
     [
         ("run -n 0 x.py", "1 or more"),
         ("run -n 2", "name a script"),
-        ("run -n 2 python x.py", "Leave out the word python"),
+        ("run -n 2 nosuch.py", "no file or program 'nosuch.py'"),
         ("bench alreduce", "not a collective"),
         ("bench --sizes 8,big", "'big' is not a size"),
         ("bench --sizes 99999G", "more than this host's"),

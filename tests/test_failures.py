@@ -5,9 +5,11 @@ import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import pycollective as pc
+from pycollective import _group
 from tests.processes import JOBS, launcher, run, run_job, script
 
 
@@ -36,6 +38,114 @@ def test_the_job_ends_though_the_others_are_busy_and_the_hook_is_replaced(tmp_pa
     """
     done = run_job(tmp_path, job, program, size=2)
     assert done.returncode and "ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("job", "before", "leave"),
+    [
+        (JOBS[2], "", "sys.exit(3)"),
+        (JOBS[2], "from mpi4py import MPI", "raise SystemExit(3)"),
+        (JOBS[2], "from sys import exit", "comm.close(); exit(3)"),
+        (JOBS[2], "", "comm.send(np.ones(3_000_000), 0); sys.exit(3)"),
+        pytest.param(
+            JOBS[0], "", "comm.broadcast(1, root=1); sys.exit(3)", marks=pytest.mark.heavy
+        ),
+    ],
+)
+def test_a_failing_exit_status_ends_the_job_though_the_others_are_busy(
+    tmp_path, job, before, leave
+):
+    program = f"""
+        {before}
+        comm = pc.init()
+        if comm.rank == 0:
+            time.sleep(1000)
+        file = open({str(tmp_path / "unclosed")!r}, "w")
+        file.write("kept")
+        {leave}
+    """
+    assert run_job(tmp_path, job, program, size=2).returncode
+    assert (tmp_path / "unclosed").read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    ("leave", "status"), [("sys.exit(3)", 3), ("sys.exit(comm.rank and 0)", 0)]
+)
+def test_ranks_that_all_exit_end_in_good_order(tmp_path, leave, status):
+    program = f"""
+        comm = pc.init()
+        try:
+            sys.exit(7)
+        except SystemExit as error:
+            assert error.code == 7
+        comm.send(np.ones(1_000_000), 0) if comm.rank else print(comm.recv(1).sum())
+        time.sleep({3 if status == 0 else 0} * (comm.rank == 0))
+        {leave}
+    """
+    done = run_job(tmp_path, JOBS[2], program, size=2)
+    assert (done.returncode, done.stdout, done.stderr) == (status, "1000000.0\n", "")
+
+
+def test_a_rank_that_exits_after_its_own_bad_argument_lets_the_others_raise(tmp_path):
+    program = """
+        comm = pc.init()
+        try:
+            comm.allgather((i for i in "") if comm.rank == 1 else 1)
+        except TypeError:
+            pass
+        except pc.PeerError as error:
+            time.sleep(0.3)
+            os.write(1, f"{error}\\n".encode())
+    """
+    done = run_job(tmp_path, JOBS[2], program)
+    assert done.returncode and done.stdout.count("rank 1 raised TypeError") == 2
+
+
+def test_a_rank_that_raises_before_mpi_init(tmp_path):
+    path = script(tmp_path, "1 / int(os.environ['PMI_RANK']); pc.init(join_timeout=1)")
+    done = run([*launcher("mpirun", 2), path], {"PYCOLLECTIVE_REPORT_AFTER": "0.5"}, check=False)
+    assert done.returncode and "after 0.5 s, this rank is still waiting in MPI_Init" in done.stderr
+    assert "CollectiveTimeout: join_timeout ran out" in done.stderr
+
+
+def test_an_mpi_error_keeps_its_reason(tmp_path):
+    program = """
+        from pycollective._transports import mpi_link
+        original = mpi_link.endpoint
+        mpi_link.endpoint = lambda comm, *rest: original(comm.Split(comm.rank), *rest)
+        pc.init().barrier()
+    """
+    assert "Invalid rank" in run_job(tmp_path, JOBS[2], program, size=2).stderr
+
+
+def test_a_rank_that_leaves_too_many_control_frames_unread_is_cut_off():
+    def rank(comm):
+        pids = comm.allgather(os.getpid())
+        if comm.rank == 1:
+            os.kill(pids[1], signal.SIGSTOP)
+        else:
+            while psutil.Process(pids[1]).status() != psutil.STATUS_STOPPED:
+                time.sleep(0.01)
+            for _ in range(100):
+                comm._engine.send_vote(1, bytes(100_000))
+        with pytest.raises(pc.PeerError, match="No buffer space" if comm.rank == 0 else "was lost"):
+            for _ in range(2):
+                comm.barrier()
+        os.kill(pids[1], signal.SIGCONT)
+        time.sleep(0.5)
+
+    pc.run(rank, 2, timeout=20)
+
+
+def test_more_ranks_than_the_shared_slots_serve():
+    def rank(world):
+        assert _group.BOARD_RANKS == 1024
+        _group.BOARD_RANKS = 2
+        comm = world.split(0)
+        assert world._group.has_board and not comm._group.has_board
+        return comm.allreduce(np.ones(50_000))[-1], comm.reduce_scatter(np.ones(9)).tolist()
+
+    assert pc.run(rank, 3) == [(3, [3, 3, 3])] * 3
 
 
 def test_a_rank_that_exits_before_joining(tmp_path):

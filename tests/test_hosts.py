@@ -100,6 +100,77 @@ def test_only_the_larger_side_of_a_partition_goes_on(machines, tmp_path):
     assert texts[2:] == ["going on with [2, 3, 4]\n"] * 3
 
 
+GO_ON = """
+    comm = pc.init()
+    old = comm.rank
+    print(os.getpid())
+    try:
+        while True:
+            comm.allreduce(np.ones(1000))
+    except pc.PeerError:
+        start = time.monotonic()
+    try:
+        print(comm.shrink().allgather(old), "quickly" * (time.monotonic() < start + 5))
+    except pc.PeerError as error:
+        print("stopping" if "so it must stop" in str(error) else error)
+"""
+
+
+def test_only_one_side_of_a_firewall_that_resets_goes_on(machines, tmp_path):
+    a, b, _ = machines
+    with contextlib.ExitStack() as stack:
+        ranks = start_ranks(stack, [a, a, b, b], script(tmp_path, GO_ON), f"{a.address}:29400")
+        assert all(rank.stdout.readline() for rank in ranks)
+        a.reject()
+        b.reject()
+        assert outputs(ranks) == ["[0, 1] quickly\n"] * 2 + ["stopping\n"] * 2
+
+
+@pytest.mark.parametrize(
+    ("placement", "killed", "expected"),
+    [
+        ("abc", [0], "[1, 2] quickly"),  # a majority needs no witness
+        ("aaab", [0, 1], "[2, 3] quickly"),  # rank 2 is one
+        ("ab", [1], "[0] quickly"),
+        ("ab", [0], "stopping"),  # to rank 1 it looks like a firewall
+    ],
+)
+def test_a_death_on_another_host_counts_only_with_a_witness(
+    machines, tmp_path, placement, killed, expected
+):
+    places = [machines["abc".index(letter)] for letter in placement]
+    with contextlib.ExitStack() as stack:
+        ranks = start_ranks(stack, places, script(tmp_path, GO_ON), f"{places[0].address}:29400")
+        pids = [int(rank.stdout.readline()) for rank in ranks]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for rank in killed:
+                os.kill(pids[rank], number)
+        texts = outputs([rank for number, rank in enumerate(ranks) if number not in killed])
+    assert set(texts) == {expected + "\n"}
+
+
+def test_a_message_whose_connection_is_refused_is_an_error(machines, tmp_path):
+    program = """
+        comm = pc.init()
+        comm.barrier()
+        print("in")
+        while not os.path.exists(sys.argv[0] + ".go"):
+            time.sleep(0.01)
+        try:
+            comm.send(1, 1) if comm.rank == 0 else None
+            comm.recv(1 - comm.rank)
+        except pc.PeerError as error:
+            print(error)
+    """
+    (a, b, _), path = machines, script(tmp_path, program)
+    with contextlib.ExitStack() as stack:
+        ranks = start_ranks(stack, [a, b], path, f"{a.address}:29400")
+        assert all(rank.stdout.readline() for rank in ranks)
+        b.reject("tcp flags & (syn | ack) == syn")
+        path.with_suffix(".py.go").touch()
+        assert all("with rank 0 broke: Connection refused" in text for text in outputs(ranks))
+
+
 def test_mpirun(machines, tmp_path):
     program = """
         comm = pc.init()
@@ -178,6 +249,27 @@ def test_ssh_beside_this_host_with_a_failure(over_ssh, machines, tmp_path):
         check=False,
     )
     assert done.returncode == 7 and done.stderr.endswith("rank 1 exited with status 7.\n")
+
+
+def test_our_launcher_is_a_witness(over_ssh, machines, tmp_path):
+    command = [*over_ssh, "--hosts", ",".join(m.address for m in machines[1:]), "--prefix"]
+    with started([*command, script(tmp_path, GO_ON)]) as job:
+        pids = dict(job.stdout.readline().split() for _ in range(2))
+        os.kill(int(pids["[0]"]), signal.SIGKILL)
+        assert job.communicate(timeout=60)[0] == "[1] [1] quickly\n" and job.returncode == 0
+
+
+def test_our_launcher_lets_one_side_of_a_firewall_go_on(over_ssh, machines, tmp_path):
+    """It reaches both, and must not tell rank 1 that rank 0 has ended, having gone on alone."""
+    _, b, c = machines
+    program = GO_ON.replace("start = time", "time.sleep(2 * old); start = time")
+    command = [*over_ssh, "--hosts", f"{b.address},{c.address}", script(tmp_path, program)]
+    with started(command) as job:
+        assert job.stdout.readline() and job.stdout.readline()
+        b.reject(f"ip saddr {c.address} tcp flags & rst == 0")
+        c.reject(f"ip saddr {b.address} tcp flags & rst == 0")
+        lines = job.communicate(timeout=60)[0].splitlines()
+    assert lines in (["[0] quickly"], ["[0] quickly", "stopping"]) and job.returncode == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -11,7 +11,7 @@ PACKAGE = Path(pc.__file__).parent
 
 # From the bottom up.
 LAYERS = [
-    {"_version", "_errors", "_ops", "_schedule", "_checker", "_kernels", "_core"},
+    {"_version", "_errors", "_ops", "_schedule", "_checker", "_kernels", "_core", "_exit_status"},
     {"_algorithms", "_transports", "_bootstrap"},
     {"_selection", "_executor"},
     {"_values", "_compression"},

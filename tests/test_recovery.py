@@ -1,8 +1,10 @@
 """shrink, and restarts."""
 
 import contextlib
+import itertools
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -12,9 +14,10 @@ import psutil
 import pytest
 
 import pycollective as pc
-from pycollective._bootstrap.vote import Vote
+from pycollective._bootstrap.agreement import Agreement
 from pycollective._group import Group
-from tests.processes import CLI, ROOT, launcher, run, script
+from pycollective._recovery import _Recovery
+from tests.processes import CLI, ROOT, free_address, launcher, run, script, started
 
 
 def die(*_):
@@ -45,18 +48,91 @@ def test_survivors_go_on_in_their_old_order(transport, lost):
     assert pc.run(rank, 5, transport=transport) == expected
 
 
-@pytest.mark.parametrize(
-    "stage",
-    [(Vote, "undecided"), (Vote, "announce"), (Vote, "is_acknowledged"), (Group, "connect")],
-    ids=lambda s: s[1],
-)
-def test_another_rank_dies_during_shrink(stage):
+@pytest.mark.parametrize("votes", range(4))
+@pytest.mark.parametrize("told", [0, 2])
+def test_another_rank_dies_during_shrink(votes, told):
+    """It dies at each of its votes: before it, or when it has sent it to some of the others."""
+
     def rank(comm):
+        send, count = _Recovery.send, itertools.count()
+
+        def send_or_die(*arguments):
+            return die() if next(count) == 4 * votes + told else send(*arguments)
+
         if comm.rank == 1:
-            setattr(*stage, die)
+            _Recovery.send = send_or_die
         return die() if comm.rank == 0 else survive(comm, 2)
 
     assert pc.run(rank, 5) == [None, None, *[[2, 3, 4]] * 3]
+
+
+@pytest.mark.parametrize("victim", [1, 2])
+def test_a_rank_that_dies_before_the_new_group_is_connected_is_not_in_it(victim):
+    def rank(comm):
+        if comm.rank == victim:
+            Group.connect = die
+        with pytest.raises(pc.PeerError):
+            die() if comm.rank == 0 else comm.barrier()
+        return comm.shrink().allgather(comm.rank)
+
+    survivors = [3 - victim, 3]
+    assert pc.run(rank, 4) == [survivors if rank in survivors else None for rank in range(4)]
+
+
+@pytest.mark.parametrize(
+    "attempt", [0, *(pytest.param(n, marks=pytest.mark.heavy) for n in range(1, 10))]
+)
+def test_a_rank_that_raises_as_soon_as_its_shrink_returns(attempt):
+    def rank(comm):
+        old, poll = comm.rank, Agreement.poll
+        if old == 1 + attempt % 3:
+            Agreement.poll = lambda self: time.sleep(0.05) or poll(self)
+        with pytest.raises(pc.PeerError):
+            die() if old == 4 else comm.barrier()
+        comm = comm.shrink()
+        if old == 0:
+            raise KeyError
+        return comm.size, survive(comm, 1)
+
+    assert pc.run(rank, 5) == [None, *[(4, [1, 2, 3])] * 3, None]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_hundred_mismatches_lose_no_rank_and_no_descriptor(transport):
+    def rank(comm):
+        descriptors = []
+        for _ in range(100):
+            with pytest.raises(pc.MismatchError):
+                comm.allreduce(np.ones(3 + comm.rank))
+            comm = comm.shrink()
+            descriptors.append(psutil.Process().num_fds())
+        assert descriptors[-1] <= descriptors[10] + 8
+        return comm.allgather(comm.rank)
+
+    assert pc.run(rank, 3, transport=transport) == [[0, 1, 2]] * 3
+
+
+def test_the_last_of_eight_goes_on_with_no_launcher_to_tell_it(tmp_path):
+    program = """
+        comm = pc.init()
+        comm.barrier()
+        time.sleep(0.2)
+        if comm.rank != 6:
+            os.kill(os.getpid(), signal.SIGKILL)
+        print(comm.shrink().size)
+    """
+    env = {
+        "PYCOLLECTIVE_ADDRESS": free_address(),
+        "PYCOLLECTIVE_SIZE": "8",
+        "PYCOLLECTIVE_TOKEN": "t",
+    }
+    command = [sys.executable, script(tmp_path, program)]
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(started(command, {**env, "PYCOLLECTIVE_RANK": str(rank)}))
+            for rank in range(8)
+        ]
+        assert ranks[6].communicate(timeout=60) == ("1\n", "")
 
 
 def test_a_rank_that_raises_is_lost_and_a_busy_one_is_waited_for():
@@ -112,15 +188,6 @@ def test_ranks_that_never_needed_the_lost_one_end_well(capsys):
     assert "KeyError: 'the cause'" in capsys.readouterr().err
 
 
-def test_after_a_mismatch_everyone_survives():
-    def rank(comm):
-        with pytest.raises(pc.MismatchError):
-            comm.allreduce(np.ones(comm.rank))
-        return comm.shrink().allgather(comm.rank)
-
-    assert pc.run(rank, 3) == [[0, 1, 2]] * 3
-
-
 def test_a_stopped_rank_that_wakes_alone_does_not_go_on(tmp_path):
     def rank(comm):
         pids = comm.allgather(os.getpid())
@@ -164,6 +231,28 @@ def test_a_rank_that_wakes_after_it_was_cut_off_writes_to_nobody(call):
         return np.unique(comm.allreduce(out, out=out)).tolist()
 
     assert pc.run(rank, 3, silence_timeout=1.5) == [[2], [2], None]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_is_stopped_during_empty_wakes_to_a_peer_error(victim):
+    def rank(comm):
+        pids = comm.allgather(os.getpid())
+        if comm.rank == victim:
+            name = "recv_fds" if victim else "send_fds"
+            original = getattr(socket, name)
+
+            def after_a_stop(*arguments):
+                os.kill(os.getpid(), signal.SIGSTOP)
+                setattr(socket, name, original)
+                return original(*arguments)
+
+            setattr(socket, name, after_a_stop)
+        with pytest.raises(pc.PeerError):
+            comm.empty(1_000_000)
+            comm.barrier()
+        os.kill(pids[victim], signal.SIGCONT)
+
+    pc.run(rank, 2, silence_timeout=0.8)
 
 
 def test_mpi_cannot_shrink(tmp_path):

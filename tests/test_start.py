@@ -45,6 +45,11 @@ def test_init(tmp_path, name, transport, expected):
     [
         ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}, "different MPIs"),
         ({"PALS_RANKID": "1"}, "different MPIs"),
+        (
+            {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}
+            | {"PMI_RANK": "2", "PMI_SIZE": "3"},
+            "rank 0 of 2, but mpirun started it as rank 2 of 3",
+        ),
         ({"PYCOLLECTIVE_RANK": "0"}, "PYCOLLECTIVE_ADDRESS and PYCOLLECTIVE_SIZE must be set"),
         ({"PYCOLLECTIVE_TRANSPORT": "udp"}, "PYCOLLECTIVE_TRANSPORT='udp' is unknown"),
         ({"PYCOLLECTIVE_TIMEOUT": "soon"}, "PYCOLLECTIVE_TIMEOUT='soon' must be a positive"),
@@ -54,6 +59,34 @@ def test_init(tmp_path, name, transport, expected):
 def test_it_never_runs_as_lone_ranks(tmp_path, env, text):
     done = run([sys.executable, script(tmp_path, REPORT)], env, check=False)
     assert done.returncode and text in done.stderr and not done.stdout
+
+
+KUBEFLOW = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+OURS = {"PYCOLLECTIVE_RANK": "0", "PYCOLLECTIVE_SIZE": "1", "PYCOLLECTIVE_ADDRESS": "localhost:1"}
+
+
+@pytest.mark.parametrize(
+    "outer",
+    [
+        KUBEFLOW,
+        {**KUBEFLOW, "RANK": "1", "WORLD_SIZE": "3", "TORCHELASTIC_RUN_ID": "none"},
+        OURS,
+        {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"},
+    ],
+    ids=["Kubeflow", "torchrun", "pycollective", "Open MPI"],
+)
+def test_mpirun_inside_another_launcher(tmp_path, outer):
+    assert run([*launcher("mpirun", 3), script(tmp_path, REPORT)], outer).stdout == "3 shm\n" * 3
+
+
+def test_our_launcher_inside_mpirun(tmp_path):
+    command = [*launcher("mpirun", 2), *launcher("run", 1)[1:], script(tmp_path, REPORT)]
+    assert run(command).stdout == "1 shm\n" * 2
+
+
+def test_torchs_variables_as_a_programs_own_defaults(tmp_path):
+    path = script(tmp_path, f"\n    os.environ.update({KUBEFLOW})" + REPORT)
+    assert run([*launcher("mpirun", 2), path]).stdout == "2 shm\n" * 2
 
 
 def test_a_slurm_batch_script_is_one_process(tmp_path):

@@ -8,7 +8,9 @@ cdef struct Call:
 FAULT_KINDS = {
     PC_MISMATCH: "mismatch", PC_DIED: "died", PC_SILENT: "silent", PC_LEFT: "left",
     PC_FAILED: "failed", PC_TIMEOUT: "timeout", PC_NO_DESCRIPTORS: "descriptors", PC_FORKED: "forked",
+    PC_DISCONNECTED: "disconnected",
 }
+BOARD_RANKS = PC_BOARD_RANKS
 
 
 def memory_file():
@@ -270,7 +272,7 @@ cdef class Engine:
     def lost_ranks(self):
         """Those that the fault names, if it is their death or failure outside any call."""
         cdef pc_fault *fault = &self.channel.fault
-        lost = fault.kind in (PC_DIED, PC_SILENT) or fault.kind == PC_FAILED and not fault.call
+        lost = fault.kind in (PC_DIED, PC_DISCONNECTED, PC_SILENT) or fault.kind == PC_FAILED and not fault.call
         return [fault.ranks[0]] if lost else []
 
     def was_only_missed(self):
@@ -278,15 +280,41 @@ cdef class Engine:
         send? That wait raises. Whether the ranks that have left hear of it is a matter of timing."""
         return self.channel.leaving and self.channel.fault.kind == PC_LEFT and not self.channel.fault.call
 
-    def has_left(self, int rank):
-        return <bint>pc_channel_has_left(self.channel, rank)
-
     def counters(self):
         return self.calls, self.waiter.bytes_sent, self.waiter.bytes_received, self.waiter.waited
 
     def count_in(self, sent, received):
         self.waiter.bytes_sent += sent
         self.waiter.bytes_received += received
+
+    # The agreement after a failure: see control/membership.h.
+
+    cdef pc_channel *open_channel(self) except NULL:
+        if not self.channel:
+            raise ValueError("This communicator is closed.")
+        return self.channel
+
+    def suspected_ranks(self):
+        """Those that the fault says are out of reach."""
+        cdef pc_fault *fault = &self.open_channel().fault
+        return [fault.ranks[0]] if fault.kind in (PC_DISCONNECTED, PC_SILENT) else []
+
+    def health(self, int rank):
+        return pc_member_health(self.open_channel(), rank)
+
+    def cut_off(self, int rank):
+        pc_member_cut_off(self.open_channel(), rank)
+
+    def send_vote(self, int rank, bytes data not None):
+        pc_vote_send(self.open_channel(), rank, <const char *>data, len(data))
+
+    def receive_vote(self):
+        """(sender, data) of the oldest that is unread, or None."""
+        cdef pc_vote *vote = pc_vote_receive(self.open_channel())
+        try:
+            return (vote.rank, vote.data[:vote.size]) if vote else None
+        finally:
+            free(vote)
 
     # Closing.
 

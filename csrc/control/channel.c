@@ -146,12 +146,14 @@ void pc_channels_receive(pc_node *node, int job_rank, const pc_frame *frame, con
     pc_channel *c = node->channels;
     while (c && c->id != frame->channel) c = c->next;
     if (!c) {
-        if (frame->type == PC_STATUS && frame->size == sizeof(status) && ((const status *)payload)->asks)
+        bool asks = frame->type == PC_STATUS && frame->size == sizeof(status) && ((const status *)payload)->asks;
+        if (asks || frame->type == PC_VOTE)
             pc_send_frame(node, job_rank, PC_NO_CHANNEL, frame->channel, NULL, 0);
         return;
     }
     int rank = member_of(c, job_rank);
     if (rank < 0) return;
+    if (frame->type == PC_VOTE) return pc_vote_keep(c, rank, frame, payload);
     if (frame->type == PC_NO_CHANNEL) c->members[rank].closed = true;
     if (frame->size < sizeof(int32_t) || *(const int32_t *)payload != rank) return;
     if (frame->type == PC_STATUS && frame->size == sizeof(status)) receive_status(c, payload);
@@ -169,8 +171,7 @@ void pc_channels_beat(pc_node *node) {
     }
 }
 
-void pc_channels_lose(pc_node *node, int job_rank, enum pc_fault_kind kind) {
-    node->peers[job_rank].silent |= kind == PC_SILENT;
+void pc_channels_lose(pc_node *node, int job_rank, enum pc_fault_kind kind, int error) {
     for (pc_channel *c = node->channels; c; c = c->next) {
         int rank = member_of(c, job_rank);
         if (rank < 0 || c->members[rank].closed) continue;
@@ -180,7 +181,7 @@ void pc_channels_lose(pc_node *node, int job_rank, enum pc_fault_kind kind) {
             m->closed = true;
             continue;
         }
-        blame(c, kind, kind == PC_NO_DESCRIPTORS ? c->rank : rank, 0, "");
+        blame(c, kind, kind == PC_NO_DESCRIPTORS ? c->rank : rank, 0, error ? strerror(error) : "");
     }
 }
 
@@ -209,7 +210,7 @@ bool pc_channel_greet(pc_channel *c) {
         pc_peer *peer = peer_of(c, rank);
         if (!c->members[rank].neighbour || peer->connected) continue;
         connected = false;
-        if (peer->gone) blame(c, PC_DIED, rank, 0, "");
+        if (peer->gone) blame(c, peer->ended ? PC_DIED : PC_DISCONNECTED, rank, 0, "");
         else if (!peer->route) send_status(c, rank, false);
     }
     pthread_mutex_unlock(&pc_lock);
@@ -229,6 +230,7 @@ void pc_channel_close(pc_channel *c) {
     while (*link != c) link = &(*link)->next;
     *link = c->next;
     pthread_mutex_unlock(&pc_lock);
+    for (pc_vote *vote; (vote = c->votes); free(vote)) c->votes = vote->next;
     free(c);
 }
 

@@ -16,7 +16,8 @@
 
 enum pc_fault_kind {
     PC_MISMATCH = 1,   /* ranks[0] and ranks[1] made calls[0] and calls[1] */
-    PC_DIED,           /* its sockets closed without a goodbye */
+    PC_DIED,           /* it was on the reporter's host, and its sockets closed without a goodbye */
+    PC_DISCONNECTED,   /* it may be alive; `text` is the system's reason, if there is one */
     PC_SILENT,         /* no heartbeat for silence_timeout */
     PC_LEFT,           /* it closed, or exited, before making `call`; 0 for a send */
     PC_FAILED,         /* `text` is the cause */
@@ -45,6 +46,14 @@ typedef struct {
     uint64_t entered, completed, letters_promised;
 } pc_member;
 
+/* A message of the agreement that follows a failure; see membership.h. */
+typedef struct pc_vote {
+    struct pc_vote *next;
+    int rank; /* the sender */
+    size_t size;
+    char data[];
+} pc_vote;
+
 typedef struct pc_channel {
     /* The calling thread writes a call's signature and then, with release, `entered`. */
     _Atomic uint64_t entered, completed;
@@ -57,6 +66,7 @@ typedef struct pc_channel {
     uint64_t id, announced;
     bool leaving;
     pc_fault fault;
+    pc_vote *votes, *last_vote; /* unread, oldest first */
     pc_member members[];
 } pc_channel;
 
@@ -81,6 +91,8 @@ static inline pc_signature *pc_channel_record(pc_channel *c, uint64_t call) {
 static inline uint64_t pc_channel_enter(pc_channel *c, pc_signature *s) {
     uint64_t call = pc_channel_entered(c) + 1;
     s->chain = pc_mix(pc_channel_record(c, call - 1)->chain, s->chain);
+    /* A reader that sees any of these bytes must also see the `entered` before them: see recall. */
+    atomic_thread_fence(memory_order_release);
     memcpy(pc_channel_record(c, call), s, offsetof(pc_signature, bytes) + s->size);
     atomic_store_explicit(&c->entered, call, memory_order_release);
     return s->chain;

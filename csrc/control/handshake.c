@@ -8,7 +8,7 @@
 #endif
 
 static const char MAGIC[12] = {'p', 'y', 'c', 'o', 'l', 'l', 'e', 'c', 't', 'i', 'v', 'e'};
-enum { PROTOCOL_VERSION = 1 };
+enum { PROTOCOL_VERSION = 2 };
 
 /* The two MACs cover prefixes of different lengths, so one cannot be replayed as the other. */
 #define PROVED offsetof(pc_handshake, proof.mac)

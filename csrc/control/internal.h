@@ -7,7 +7,7 @@
 
 extern pthread_mutex_t pc_lock;
 
-enum pc_frame_type { PC_PING, PC_BYE, PC_STATUS, PC_HISTORY, PC_FAULT, PC_NO_CHANNEL, PC_BULLETIN };
+enum pc_frame_type { PC_PING, PC_BYE, PC_CUT, PC_STATUS, PC_HISTORY, PC_FAULT, PC_NO_CHANNEL, PC_VOTE };
 
 typedef struct {
     uint32_t type, size; /* of the payload that follows */
@@ -40,18 +40,21 @@ typedef struct pc_socket {
 typedef struct {
     pc_address address[2];
     pc_socket *route; /* two ranks may dial each other at once; each sends on one socket only */
-    bool connected, said_bye, gone;
-    bool silent; /* for good, once it has been */
+    bool connected;   /* now or earlier */
+    bool gone;        /* its last socket has closed, or it could not be dialled */
+    bool ended;       /* it said goodbye, or this process is a witness of its death */
+    bool cut_off, has_cut_us_off; /* for good, whether or not it is alive */
+    int error;                    /* why a frame was lost, for which the next beat cuts it off */
     double heard;
 } pc_peer;
 
 struct pc_node {
-    pc_bulletin *bulletins; /* oldest first */
     pc_node *next;
     uint8_t key[PC_DIGEST_BYTES];
     int rank, size;
     uint64_t job;
     double silence_timeout, beat, next_beat;
+    double resumed; /* when this process last went on after it was stopped; 0 if never */
     pc_channel *channels;
     pc_peer peers[];
 };
@@ -59,8 +62,15 @@ struct pc_node {
 extern pc_node *pc_nodes;
 extern pc_socket *pc_sockets;
 
-/* node.c */
-void pc_node_keep(pc_node *node, int rank, const pc_frame *frame, const void *payload);
+/* Has this process been stopped for so long that it has missed a beat? */
+static inline bool pc_node_is_overdue(const pc_node *node, double now) {
+    return node->next_beat && now > node->next_beat + node->beat;
+}
+
+/* membership.c */
+void pc_peer_cut_off(pc_node *node, int rank, enum pc_fault_kind kind, int error);
+void pc_peer_disconnect(pc_node *node, int rank, int error); /* its last control socket has failed */
+void pc_vote_keep(pc_channel *c, int rank, const pc_frame *frame, const void *payload);
 
 /* thread.c */
 void pc_thread_install(void); /* needs no lock */
@@ -69,7 +79,7 @@ void pc_thread_retire(void);  /* stops it once no node is left; releases pc_lock
 
 /* sockets.c */
 pc_socket *pc_socket_add(pc_node *node, int fd, int state);
-void pc_socket_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope);
+int pc_socket_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope); /* 0 or ENOMEM */
 short pc_socket_events(const pc_socket *s, double now);
 void pc_socket_serve(pc_socket *s);
 void pc_socket_fail(pc_socket *s, int error);
@@ -80,4 +90,4 @@ void pc_send_frame(pc_node *node, int rank, int type, uint64_t channel, const vo
 /* channel.c */
 void pc_channels_receive(pc_node *node, int rank, const pc_frame *frame, const void *payload);
 void pc_channels_beat(pc_node *node);
-void pc_channels_lose(pc_node *node, int rank, enum pc_fault_kind kind);
+void pc_channels_lose(pc_node *node, int rank, enum pc_fault_kind kind, int error);

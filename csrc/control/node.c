@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "control/internal.h"
-#include "platform.h"
 
 pc_node *pc_nodes;
 
@@ -34,7 +33,6 @@ void pc_node_close(pc_node *node) {
             *link = node->next;
             break;
         }
-    for (pc_bulletin *b; (b = node->bulletins); free(b)) node->bulletins = b->next;
     free(node);
     pc_thread_retire();
 }
@@ -44,6 +42,7 @@ void pc_node_start(pc_node *node, uint64_t job, double beat) {
     node->job = job;
     node->beat = beat;
     node->next_beat = 0;
+    if (node->size > 1) pc_thread_wake(); /* it may be asleep for longer than a beat */
     pthread_mutex_unlock(&pc_lock);
 }
 
@@ -68,10 +67,11 @@ void pc_node_unlisten(pc_node *node, int fd) {
     pthread_mutex_unlock(&pc_lock);
 }
 
-void pc_node_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope) {
+int pc_node_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope) {
     pthread_mutex_lock(&pc_lock);
-    pc_socket_dial(node, rank, route, purpose, scope);
+    int error = pc_socket_dial(node, rank, route, purpose, scope);
     pthread_mutex_unlock(&pc_lock);
+    return error;
 }
 
 int pc_node_take(pc_node *node, int *rank, int purpose, uint64_t scope, bool dialed) {
@@ -90,44 +90,4 @@ int pc_node_take(pc_node *node, int *rank, int purpose, uint64_t scope, bool dia
     }
     pthread_mutex_unlock(&pc_lock);
     return result;
-}
-
-void pc_node_post(pc_node *node, int rank, uint64_t topic, const void *data, size_t size) {
-    uint64_t *padded = calloc(1, sizeof(uint64_t) + size + 8); /* frames stay aligned */
-    if (!padded) return;
-    *padded = size;
-    memcpy(padded + 1, data, size);
-    pthread_mutex_lock(&pc_lock);
-    pc_send_frame(node, rank, PC_BULLETIN, topic, padded, sizeof *padded + pc_round_up(size, 8));
-    pthread_mutex_unlock(&pc_lock);
-    free(padded);
-}
-
-void pc_node_keep(pc_node *node, int rank, const pc_frame *frame, const void *payload) {
-    const uint64_t *size = payload;
-    if (frame->size < sizeof *size || *size > frame->size - sizeof *size) return;
-    pc_bulletin *b = malloc(sizeof *b + *size), **end = &node->bulletins;
-    if (!b) return;
-    *b = (pc_bulletin){NULL, frame->channel, rank, *size};
-    memcpy(b->data, size + 1, *size);
-    while (*end) end = &(*end)->next;
-    *end = b;
-}
-
-pc_bulletin *pc_node_read(pc_node *node, uint64_t topic) {
-    pthread_mutex_lock(&pc_lock);
-    pc_bulletin **link = &node->bulletins;
-    while (*link && (*link)->topic != topic) link = &(*link)->next;
-    pc_bulletin *b = *link;
-    if (b) *link = b->next;
-    pthread_mutex_unlock(&pc_lock);
-    return b;
-}
-
-enum pc_health pc_node_health(pc_node *node, int rank) {
-    pthread_mutex_lock(&pc_lock);
-    const pc_peer *peer = &node->peers[rank];
-    enum pc_health health = peer->silent ? PC_CUT_OFF : peer->gone ? PC_GONE : peer->connected ? PC_REACHABLE : PC_UNREACHED;
-    pthread_mutex_unlock(&pc_lock);
-    return health;
 }

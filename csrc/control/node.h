@@ -27,27 +27,13 @@ void pc_node_locate(pc_node *node, int rank, enum pc_route route, const pc_addre
 int pc_node_listen(pc_node *node, int fd); /* owns fd; 0 or an errno */
 void pc_node_unlisten(pc_node *node, int fd);
 
-/* Begins a connection to `rank`. Its outcome is parked for pc_node_take. */
-void pc_node_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope);
+/* Begins a connection to `rank`. Its outcome is parked for pc_node_take, unless this returns an
+ * errno. */
+int pc_node_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope);
 
 /* A parked, authenticated, non-blocking socket, now the caller's; -EAGAIN if there is none yet; or
  * the negated errno of a failed dial. A negative *rank takes any rank's, and is set to it. */
 int pc_node_take(pc_node *node, int *rank, int purpose, uint64_t scope, bool dialed);
-
-/* Bulletins are short messages that belong to no channel, for the vote after one has failed. */
-typedef struct pc_bulletin {
-    struct pc_bulletin *next;
-    uint64_t topic;
-    int rank; /* the sender */
-    size_t size;
-    char data[];
-} pc_bulletin;
-
-enum pc_health { PC_UNREACHED, PC_REACHABLE, PC_GONE, PC_CUT_OFF };
-
-void pc_node_post(pc_node *node, int rank, uint64_t topic, const void *data, size_t size);
-pc_bulletin *pc_node_read(pc_node *node, uint64_t topic); /* the oldest, to free(); or NULL */
-enum pc_health pc_node_health(pc_node *node, int rank);
 
 /* pthread_create, for a thread that takes no signals. */
 int pc_spawn(pthread_t *id, void *(*body)(void *), void *argument);

@@ -91,7 +91,9 @@ cdef class Node:
         pc_node_unlisten(self.node, fd)
 
     def dial(self, int rank, int purpose, uint64_t scope):
-        pc_node_dial(self.node, rank, PC_CONTROL_ROUTE, purpose, scope)
+        cdef int error = pc_node_dial(self.node, rank, PC_CONTROL_ROUTE, purpose, scope)
+        if error:
+            raise_errno(error)
 
     def take(self, int rank, int purpose, uint64_t scope, *, bint dialed):
         """(rank, descriptor) of an authenticated socket, or None yet. A rank of -1 takes any."""
@@ -101,17 +103,3 @@ cdef class Node:
         if fd < 0:
             raise_errno(-fd)
         return rank, fd
-
-    def post(self, int rank, uint64_t topic, bytes data not None):
-        pc_node_post(self.node, rank, topic, <const char *>data, len(data))
-
-    def read(self, uint64_t topic):
-        """(sender, data) of the oldest bulletin on a topic, or None."""
-        cdef pc_bulletin *bulletin = pc_node_read(self.node, topic)
-        try:
-            return (bulletin.rank, bulletin.data[:bulletin.size]) if bulletin else None
-        finally:
-            free(bulletin)
-
-    def health(self, int rank):
-        return ("unreached", "reachable", "gone", "cut off")[pc_node_health(self.node, rank)]

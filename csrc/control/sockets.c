@@ -70,31 +70,26 @@ void pc_socket_close(pc_socket *s) {
     s->state = PC_CLOSED;
 }
 
-/* A peer is gone once its last control socket is: another may still hold its last words. */
-static void lose_control_socket(pc_node *node, int rank, int error) {
+/* A peer is gone once its last control socket is: another may still hold its last words. But frames
+ * may have been lost with a TCP connection, so the peer is made to close any other too. */
+static void lose_control_socket(pc_node *node, int rank, bool was_open, int error) {
     pc_peer *peer = &node->peers[rank];
     if (peer->route && peer->route->state == PC_CLOSED) peer->route = NULL;
     for (pc_socket *s = pc_sockets; s; s = s->next)
         if (s->node == node && s->rank == rank && is_control(s)) {
             if (!peer->route) peer->route = s;
+            if (was_open && peer->address[PC_CONTROL_ROUTE].storage.ss_family != AF_UNIX) shutdown(s->fd, SHUT_WR);
             return;
         }
-    peer->gone = true;
-    if (peer->said_bye) return;
-    if (error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH)
-        pc_channels_lose(node, rank, PC_SILENT);
-    else if (peer->connected)
-        pc_channels_lose(node, rank, PC_DIED);
-    else if (error == EMFILE || error == ENFILE)
-        pc_channels_lose(node, rank, PC_NO_DESCRIPTORS);
+    pc_peer_disconnect(node, rank, error);
 }
 
 void pc_socket_fail(pc_socket *s, int error) {
     pc_node *node = s->node;
-    bool control = is_control(s);
+    bool control = is_control(s), was_open = s->state == PC_OPEN;
     pc_socket_close(s);
     if (control) {
-        lose_control_socket(node, s->rank, error);
+        lose_control_socket(node, s->rank, was_open, error);
     } else if (s->dialed) {
         s->node = node;
         s->state = PC_PARKED;
@@ -102,11 +97,11 @@ void pc_socket_fail(pc_socket *s, int error) {
     }
 }
 
-void pc_socket_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope) {
+int pc_socket_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope) {
     const pc_address *address = &node->peers[rank].address[route];
     int fd = socket(address->storage.ss_family, SOCK_STREAM, 0), error = errno;
     pc_socket *s = pc_socket_add(node, fd, PC_CONNECTING);
-    if (!s) return;
+    if (!s) return ENOMEM;
     s->rank = rank;
     s->dialed = true;
     s->handshake.proof.hello = (pc_hello){scope, purpose, node->rank};
@@ -118,6 +113,7 @@ void pc_socket_dial(pc_node *node, int rank, enum pc_route route, int purpose, u
         pc_socket_fail(s, errno);
     else if ((error = pc_thread_wake()))
         pc_socket_fail(s, error);
+    return 0;
 }
 
 /* A failed write is left for the reading side to find, after any frames still unread. */
@@ -128,19 +124,35 @@ static void flush(pc_socket *s) {
     else if (!would_block()) s->out.size = 0;
 }
 
+/* After a frame that cannot be queued, the peer gets no other but the news that it is cut off. */
 void pc_send_frame(pc_node *node, int rank, int type, uint64_t channel, const void *payload,
                    size_t size) {
     pc_peer *peer = &node->peers[rank];
-    if (!peer->route && !peer->gone && peer->address[PC_CONTROL_ROUTE].size)
-        pc_socket_dial(node, rank, PC_CONTROL_ROUTE, PC_FOR_CONTROL, node->job);
+    if (!peer->route && !peer->gone && !peer->error && peer->address[PC_CONTROL_ROUTE].size)
+        peer->error = pc_socket_dial(node, rank, PC_CONTROL_ROUTE, PC_FOR_CONTROL, node->job);
     pc_socket *s = peer->route;
-    if (!s || s->out.size > BACKLOG_LIMIT) return;
+    if (!s) return;
+    if (s->out.size > BACKLOG_LIMIT) peer->error = ENOBUFS;
+    if (peer->error && type != PC_CUT) return;
     pc_frame frame = {(uint32_t)type, (uint32_t)size, channel};
     size_t before = s->out.size;
-    if (!append(&s->out, &frame, sizeof frame) || !append(&s->out, payload, size))
+    if (!append(&s->out, &frame, sizeof frame) || !append(&s->out, payload, size)) {
         s->out.size = before;
+        peer->error = ENOMEM;
+    }
     flush(s);
     if (s->out.size) pc_thread_wake();
+}
+
+static void receive_frame(pc_node *node, int rank, const pc_frame *frame) {
+    switch (frame->type) {
+    case PC_PING: break;
+    case PC_BYE: node->peers[rank].ended = true; break;
+    case PC_CUT:
+        node->peers[rank].has_cut_us_off = true;
+        return pc_peer_cut_off(node, rank, PC_DISCONNECTED, 0);
+    default: pc_channels_receive(node, rank, frame, frame + 1);
+    }
 }
 
 static void read_frames(pc_socket *s) {
@@ -155,9 +167,7 @@ static void read_frames(pc_socket *s) {
         const pc_frame *frame = (const pc_frame *)s->in.data;
         if (frame->size > PC_FRAME_LIMIT || frame->size % 8) return pc_socket_fail(s, EPROTO);
         if (s->in.size < sizeof *frame + frame->size) return;
-        if (frame->type == PC_BYE) peer->said_bye = true;
-        else if (frame->type == PC_BULLETIN) pc_node_keep(s->node, s->rank, frame, frame + 1);
-        else if (frame->type != PC_PING) pc_channels_receive(s->node, s->rank, frame, frame + 1);
+        receive_frame(s->node, s->rank, frame);
         consume(&s->in, sizeof *frame + frame->size);
     }
 }
@@ -175,13 +185,15 @@ static void establish(pc_socket *s) {
         peer->route = NULL;
     }
     if (!peer->route) peer->route = s;
+    if (peer->cut_off) pc_send_frame(s->node, s->rank, PC_CUT, 0, NULL, 0);
     flush(s);
 }
 
 /* Handshake messages are far smaller than an empty socket's buffer. */
 static bool send_whole(pc_socket *s, const void *message, size_t size) {
-    if (send(s->fd, message, size, MSG_NOSIGNAL) == (ssize_t)size) return true;
-    pc_socket_fail(s, errno);
+    ssize_t sent = send(s->fd, message, size, MSG_NOSIGNAL);
+    if (sent == (ssize_t)size) return true;
+    pc_socket_fail(s, sent < 0 ? errno : ENOBUFS);
     return false;
 }
 

@@ -58,13 +58,15 @@ static void keep_time(double now, double stalled) {
     }
     for (pc_node *node = pc_nodes; node; node = node->next) {
         if (now < node->next_beat) continue;
+        if (pc_node_is_overdue(node, now)) node->resumed = now;
         node->next_beat = now + node->beat;
         pc_channels_beat(node);
         for (int rank = 0; rank < node->size; rank++) {
             pc_peer *peer = &node->peers[rank];
+            if (peer->error) pc_peer_cut_off(node, rank, PC_DISCONNECTED, peer->error);
             if (!peer->route || peer->route->state != PC_OPEN) continue;
             if (stalled > 0) peer->heard = now;
-            if (now - peer->heard > node->silence_timeout) pc_channels_lose(node, rank, PC_SILENT);
+            if (now - peer->heard > node->silence_timeout) pc_peer_cut_off(node, rank, PC_SILENT, 0);
             if (!peer->route->out.size) pc_send_frame(node, rank, PC_PING, 0, NULL, 0);
         }
     }

@@ -17,6 +17,15 @@ void *pc_arena_reserve(pc_arena *arena, size_t size) {
     return arena->data;
 }
 
+void pc_report_broken(pc_channel *c, pc_link *link, const pc_message *m, uint64_t call, double since) {
+    if (pc_now() - since < VERDICT_SECONDS) return;
+    char reason[PC_ERROR_BYTES], text[PC_ERROR_BYTES + 64];
+    if (link->describe) link->describe(link, m->error, reason);
+    snprintf(text, sizeof text, "its connection with rank %d broke: %s", c->rank,
+             link->describe ? reason : strerror(m->error));
+    pc_channel_fail(c, PC_FAILED, m->peer, call, text);
+}
+
 static int sleep_on(pc_link **links, pc_waiter *w, const pc_message *messages, int count) {
     int peers[WATCHED], peer_count = 0, fd_count = 0;
     struct pollfd fds[WATCHED];
@@ -26,13 +35,7 @@ static int sleep_on(pc_link **links, pc_waiter *w, const pc_message *messages, i
         int fd = link->descriptor && !m->error ? link->descriptor(link, m) : -1;
         if (fd >= 0) fds[fd_count++] = (struct pollfd){fd, m->sending ? POLLOUT : POLLIN, 0};
         peers[peer_count++] = m->peer;
-        /* A broken connection is usually the echo of a fault that the control plane will name. */
-        if (m->error && pc_now() - w->since > VERDICT_SECONDS) {
-            char text[200];
-            snprintf(text, sizeof text, "its connection with rank %d broke: %s", w->channel->rank,
-                     strerror(m->error));
-            pc_channel_fail(w->channel, PC_FAILED, m->peer, w->call, text);
-        }
+        if (m->error) pc_report_broken(w->channel, link, m, w->call, w->since);
     }
     return pc_sleep(w, peers, peer_count, fds, fd_count);
 }

@@ -31,6 +31,10 @@ typedef struct {
     void *context;
 } pc_executor;
 
+/* Fails the channel for a message with an error, once it has been stuck for a while: a broken
+ * connection is usually the result of a fault that the control plane is about to name. */
+void pc_report_broken(pc_channel *c, pc_link *link, const pc_message *m, uint64_t call, double since);
+
 /* These return 0, or -1 when the channel has failed or the wait was interrupted. */
 int pc_exchange(pc_link **links, pc_waiter *w, pc_message *messages, int count);
 int pc_execute(pc_executor *e, pc_waiter *w, const pc_plan *plan, const pc_task *task);

@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <stdlib.h>
 
+#include "engine/executor.h"
 #include "platform.h"
 
 typedef struct letter {
@@ -12,6 +13,7 @@ typedef struct letter {
     pc_message message;
     struct iovec spans[2];
     char *copy;
+    double broken; /* when its message met an error */
 } letter;
 
 typedef struct {
@@ -68,7 +70,10 @@ static bool deliver(pc_outbox *box, int peer) {
         if (!m->error) box->links[peer]->move(box->links[peer], m);
         progress |= m->moved != before;
         if (m->moved == m->total) continue;
-        if (progress || !is_undeliverable(box, peer)) break;
+        if (!progress && is_undeliverable(box, peer)) continue;
+        if (m->error && !l->broken) l->broken = pc_now();
+        if (m->error) pc_report_broken(box->channel, box->links[peer], m, 0, l->broken);
+        break;
     }
     return progress;
 }

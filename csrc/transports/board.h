@@ -13,6 +13,7 @@
 
 #define PC_SLOTS 8
 #define PC_SLOT_BYTES ((size_t)64 << 10)
+#define PC_BOARD_RANKS (PC_SLOT_BYTES / 64) /* a slot must hold a cache line for each */
 
 typedef struct {
     /* (step + 1) * PC_SLOTS, plus how far the poster's `finished` is behind the step. That spares

@@ -21,9 +21,11 @@ typedef struct {
     struct iovec *spans; /* what is left to move; at first the header and then each block */
     int span_count;
     size_t moved, total; /* with the header */
-    int error;           /* an errno, once the connection is broken */
+    int error;           /* once the connection is broken: an errno, or a code for `describe` */
     void *state;         /* the link's own */
 } pc_message;
+
+#define PC_ERROR_BYTES 1024 /* at least any MPI_MAX_ERROR_STRING */
 
 typedef struct pc_link pc_link;
 struct pc_link {
@@ -34,6 +36,7 @@ struct pc_link {
     /* The rest may be NULL. */
     int (*descriptor)(pc_link *link, const pc_message *m); /* to sleep on, or -1 */
     bool (*flushed)(pc_link *link, int peer); /* would our letters outlive this process? */
+    void (*describe)(pc_link *link, int error, char text[PC_ERROR_BYTES]); /* as strerror */
     /* Only for a link that goes on using a message's memory between calls of `move`. */
     void (*abandon)(pc_link *link, pc_message *m);
 };

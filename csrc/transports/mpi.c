@@ -1,6 +1,7 @@
 #include "transports/mpi.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,17 +25,22 @@ typedef struct {
 
 static bool post(pc_mpi *mpi, pc_message *m, void *data, size_t size, bool body, pc_mpi_handle *request) {
     *request = 0;
-    if (!(m->sending ? mpi->isend : mpi->irecv)(data, (int)size, mpi->byte, m->peer / mpi->threads,
-                                                mpi->first_tag + 2 * m->lane + body, mpi->comm, request))
-        return true;
-    m->error = EIO;
-    return false;
+    int error = (m->sending ? mpi->isend : mpi->irecv)(data, (int)size, mpi->byte, m->peer / mpi->threads,
+                                                       mpi->first_tag + 2 * m->lane + body, mpi->comm, request);
+    if (error) m->error = error;
+    return !error;
 }
 
 static bool is_done(pc_mpi *mpi, pc_message *m, pc_mpi_handle *request) {
-    int done = 0;
-    if (mpi->test(request, &done, &(status){0})) m->error = EIO;
+    int done = 0, error = mpi->test(request, &done, &(status){0});
+    if (error) m->error = error;
     return done && !m->error;
+}
+
+/* MPI's codes are positive, so an error of our own is a negated errno. */
+static void describe(pc_link *link, int error, char text[PC_ERROR_BYTES]) {
+    if (error < 0) snprintf(text, PC_ERROR_BYTES, "%s", strerror(-error));
+    else if (((pc_mpi *)link)->error_string(error, text, &(int){0})) snprintf(text, PC_ERROR_BYTES, "MPI error %d", error);
 }
 
 static void copy_spans(pc_message *m, char *flat, size_t size) {
@@ -44,7 +50,7 @@ static void copy_spans(pc_message *m, char *flat, size_t size) {
 }
 
 static void post_bodies(pc_mpi *mpi, pc_message *m, transfer *t) {
-    if (!(t->bodies = malloc(((size_t)m->span_count + m->total / MOST_BYTES) * sizeof *t->bodies))) m->error = ENOMEM;
+    if (!(t->bodies = malloc(((size_t)m->span_count + m->total / MOST_BYTES) * sizeof *t->bodies))) m->error = -ENOMEM;
     for (const struct iovec *span = m->spans + 1; span < m->spans + m->span_count; span++)
         for (size_t at = 0; at < span->iov_len && !m->error; at += MOST_BYTES)
             t->pending += post(mpi, m, (char *)span->iov_base + at, pc_min(span->iov_len - at, MOST_BYTES), true,
@@ -55,7 +61,7 @@ static void start(pc_mpi *mpi, pc_message *m) {
     size_t size = !m->sending ? WHOLE_BYTES : m->total <= WHOLE_BYTES ? m->total : sizeof(pc_header);
     transfer *t = m->state = malloc(sizeof *t + size);
     if (!t) {
-        m->error = ENOMEM;
+        m->error = -ENOMEM;
         return;
     }
     *t = (transfer){0};
@@ -118,9 +124,9 @@ static void abandon(pc_link *link, pc_message *m) {
 void pc_mpi_open(pc_mpi *mpi, const uintptr_t *functions, pc_mpi_handle comm, pc_mpi_handle byte, uint64_t identity,
                  int threads) {
     *mpi = (pc_mpi){
-        {.move = move, .arrived = arrived, .abandon = abandon},
+        {.move = move, .arrived = arrived, .describe = describe, .abandon = abandon},
         (pc_mpi_post)functions[0], (pc_mpi_post)functions[1], (void *)functions[2], (void *)functions[3],
-        (void *)functions[4], comm, byte,
+        (void *)functions[4], (void *)functions[5], comm, byte,
         /* MPI reuses a freed communicator's context, with any letters that nobody received. */
         .first_tag = (int)(identity % 8000 * 4), .threads = threads,
     };

@@ -16,12 +16,13 @@ typedef struct {
     int (*test)(pc_mpi_handle *request, int *done, void *status);
     int (*cancel)(pc_mpi_handle *request);
     int (*iprobe)(int peer, int tag, pc_mpi_handle comm, int *found, void *status);
+    int (*error_string)(int error, char *text, int *length);
     pc_mpi_handle comm, byte;
     int first_tag;
     int threads;        /* consecutive ranks for each of MPI's */
     bool has_abandoned; /* MPI may still read or write the memory of a failed call */
 } pc_mpi;
 
-/* `functions` are the addresses of the five above, in that order. */
+/* `functions` are the addresses of the six above, in that order. */
 void pc_mpi_open(pc_mpi *mpi, const uintptr_t *functions, pc_mpi_handle comm, pc_mpi_handle byte, uint64_t identity,
                  int threads);

@@ -7,9 +7,7 @@ cdef list abandoned = []
 @cython.final
 cdef class MpiEndpoint:
     cdef pc_mpi handle
-    cdef object owner  # of the functions
 
-    def __cinit__(self, owner, addresses, uintptr_t comm, uintptr_t byte, uint64_t identity, int threads):
-        cdef uintptr_t[5] functions = addresses
-        self.owner = owner
+    def __cinit__(self, addresses, uintptr_t comm, uintptr_t byte, uint64_t identity, int threads):
+        cdef uintptr_t[6] functions = addresses
         pc_mpi_open(&self.handle, functions, comm, byte, identity, threads)

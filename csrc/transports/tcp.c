@@ -34,7 +34,8 @@ static bool obtain(tcp *t, pc_message *m, int *fd) {
     pc_channel *c = t->channel;
     bool mail = m->lane == PC_MAIL_LANE, dials = mail ? m->sending : c->rank < m->peer;
     int purpose = mail ? PC_FOR_MAIL : PC_FOR_COLLECTIVES, rank = c->members[m->peer].job_rank;
-    if (dials && *fd == UNASKED) pc_node_dial(c->node, rank, PC_DATA_ROUTE, purpose, c->id);
+    if (dials && *fd == UNASKED && (m->error = pc_node_dial(c->node, rank, PC_DATA_ROUTE, purpose, c->id)))
+        return false;
     *fd = ASKED;
     int taken = pc_node_take(c->node, &rank, purpose, c->id, dials);
     if (taken >= 0) *fd = taken;

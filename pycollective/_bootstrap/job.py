@@ -19,6 +19,7 @@ class Job(NamedTuple):
     identity: int
     hosts: list[int]  # by rank, the lowest rank on its host
     spins: int
+    beat: float  # seconds between heartbeats
     addresses: list[str]  # this host's, if there are others
     lost: set[int]  # the ranks that a shrink() here has gone on without
     threads: int = 1  # consecutive ranks that are one process
@@ -54,7 +55,8 @@ def join(node: Node, meeting: Meeting, settings: Settings, threads: int = 1) -> 
     _agree(cards, "version", "pycollective ")
     _agree(cards, "transport", "transport=")
     identity = cards[0]["nonce"]
-    node.start(identity, min(1, min(other["silence"] for other in cards) / 4))
+    beat = min(1, min(other["silence"] for other in cards) / 4)
+    node.start(identity, beat)
 
     reachable = (rank for rank in range(node.rank) if network.is_local(cards[rank]["name"]))
     hosts = meeting.exchange(next(reachable, node.rank))
@@ -75,7 +77,7 @@ def join(node: Node, meeting: Meeting, settings: Settings, threads: int = 1) -> 
     # Launchers often bind each rank to one core, so it is the host's ranks together that count.
     usable = min(len({core for rank in local for core in cards[rank]["cores"]}), cores.quota())
     spins = SPINS if len(local) <= usable else 0
-    return Job(node, settings, identity, hosts, spins, addresses, set(), threads)
+    return Job(node, settings, identity, hosts, spins, beat, addresses, set(), threads)
 
 
 def _open_network(

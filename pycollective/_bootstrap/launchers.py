@@ -1,9 +1,13 @@
 """Which launcher started this process, as far as the environment tells."""
 
+import contextlib
 import hashlib
+import itertools
 import os
 import re
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from pycollective._bootstrap.network import LOOPBACK, parse_address
@@ -43,6 +47,7 @@ class Launch(NamedTuple):
     launcher: str
     rank: int | None
     size: int | None
+    variables: tuple[str, ...]  # the ones that told us
     address: Address | None = None  # where the ranks can meet without MPI
     has_mpi: bool = True
 
@@ -67,7 +72,8 @@ def _torchrun() -> Launch:
     size = _number("WORLD_SIZE")
     host = LOOPBACK if _number("LOCAL_WORLD_SIZE") == size else os.environ["MASTER_ADDR"]
     ids = "MASTER_PORT", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"
-    return Launch("torchrun", _number("RANK"), size, Address.derive(host, *ids), has_mpi=False)
+    address = Address.derive(host, *ids)
+    return Launch("torchrun", _number("RANK"), size, ("RANK", *ids), address, has_mpi=False)
 
 
 def _srun() -> Launch:
@@ -78,51 +84,96 @@ def _srun() -> Launch:
     host = LOOPBACK if _number("SLURM_STEP_NUM_NODES") == 1 else first_host(nodes or "")
     address = Address.derive(host, "SLURM_JOB_ID", "SLURM_STEP_ID") if host else None
     has_mpi = "PMI_RANK" in env or "PMIX_RANK" in env or address is None
-    return Launch(
-        "srun", _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS"), address, has_mpi
+    return _told_by("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")._replace(
+        address=address, has_mpi=has_mpi
     )
 
 
-def _foreign() -> Launch | None:
-    """The innermost first: torchrun may run under mpirun, and mpirun under Slurm."""
-    env = os.environ
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
-        return _torchrun()
+def _told_by(launcher: str, rank: str, size: str) -> Launch:
+    return Launch(launcher, _number(rank), _number(size), (rank, size))
+
+
+def _foreign() -> list[Launch]:
+    """In the order in which they usually nest: torchrun under mpirun, and mpirun under Slurm."""
+    env, found = os.environ, []
     if "OMPI_COMM_WORLD_RANK" in env:
-        return Launch("mpirun", _number("OMPI_COMM_WORLD_RANK"), _number("OMPI_COMM_WORLD_SIZE"))
+        found.append(_told_by("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
     # A batch script has SLURM_PROCID too, but is one process. srun's own PMI sets PMI_JOBID.
     step = "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env
-    under_hydra = "MPI_LOCALRANKID" in env or not (step and "PMI_JOBID" in env)
-    if ("PMI_RANK" in env or "PMI_ID" in env) and under_hydra:
-        return Launch("mpirun", _number("PMI_RANK", "PMI_ID"), _number("PMI_SIZE"))
+    if "MPI_LOCALRANKID" in env or not (step and "PMI_JOBID" in env):
+        ranks = [name for name in ("PMI_RANK", "PMI_ID") if name in env]
+        found += [_told_by("mpirun", name, "PMI_SIZE") for name in ranks[:1]]
     if step:
-        return _srun()
-    rank = _number("PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK")
-    return None if rank is None else Launch("an MPI launcher", rank, _number("FLUX_JOB_SIZE"))
+        found.append(_srun())
+    if not found:
+        ranks = [name for name in ("PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK") if env.get(name)]
+        found += [_told_by("an MPI launcher", name, "FLUX_JOB_SIZE") for name in ranks[:1]]
+    return [_torchrun(), *found] if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys() else found
 
 
 def _launches() -> list[Launch]:
-    """The innermost first."""
+    """All that the environment describes."""
     text = os.environ.get("PYCOLLECTIVE_ADDRESS")
     address = Address.parse(text) if text else None
-    rank, size = _number("PYCOLLECTIVE_RANK"), _number("PYCOLLECTIVE_SIZE")
-    foreign = _foreign()
-    outer = [foreign] if foreign else []
-    if address and rank is not None and size is not None:
-        return [Launch("pycollective", rank, size, address, has_mpi=False), *outer]
-    if not address and rank is None and size is None:
-        return outer
-    if address and rank is None and size is None and foreign and foreign.size is not None:
-        return [foreign._replace(address=address, has_mpi=False)]
+    own, foreign = _told_by("pycollective", "PYCOLLECTIVE_RANK", "PYCOLLECTIVE_SIZE"), _foreign()
+    if address and own.rank is not None and own.size is not None:
+        return [own._replace(address=address, has_mpi=False), *foreign]
+    if own.rank is None and own.size is None:
+        if not address:
+            return foreign
+        if foreign and all(launch.size is not None for launch in foreign):
+            return [launch._replace(address=address, has_mpi=False) for launch in foreign]
     missing = [
         f"PYCOLLECTIVE_{name}"
-        for name, value in (("ADDRESS", address), ("RANK", rank), ("SIZE", size))
+        for name, value in (("ADDRESS", address), ("RANK", own.rank), ("SIZE", own.size))
         if value is None
     ]
     raise CollectiveError(
         f"{' and '.join(missing)} must be set too: a job is described by PYCOLLECTIVE_ADDRESS, "
         "PYCOLLECTIVE_RANK and PYCOLLECTIVE_SIZE together."
     )
+
+
+def _ancestors() -> Iterator[set[bytes]]:
+    """The NAME=value pairs that our parent began with, then its parent, as far as /proc tells."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        while pid:
+            yield set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+
+
+def _depth(launch: Launch) -> int:
+    """Through how many ancestors its variables have come down to us."""
+    names = [name for name in launch.variables if name in os.environ]
+    pairs = {os.fsencode(f"{name}={os.environ[name]}") for name in names}
+    return sum(1 for _ in itertools.takewhile(pairs.issubset, _ancestors()))
+
+
+def _is_by_hand(launch: Launch) -> bool:
+    """Programs, images and operators set torch's variables too, with no torchrun."""
+    return launch.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" not in os.environ
+
+
+def _innermost(launches: list[Launch]) -> Launch:
+    """The one whose variables were set last. A job of one must prove that it is."""
+    serious = [one for one in launches if not (_is_by_hand(one) and one.size == 1)] or launches
+    if len(serious) == 1:
+        return serious[0]
+    depths = {one: _depth(one) for one in serious}
+    nearest = [one for one in depths if depths[one] == min(depths.values())]
+    first, *others = [one for one in nearest if one.size != 1] or nearest
+    for other in others:
+        if _is_by_hand(first) and (
+            other.rank != first.rank or other.size not in (None, first.size)
+        ):
+            raise CollectiveError(
+                f"RANK and WORLD_SIZE make this process rank {first.rank} of {first.size}, but "
+                f"{other.launcher} started it as rank {other.rank} of {other.size or 'several'}. "
+                f"Unset RANK to join {other.launcher}'s job, or set PYCOLLECTIVE_ADDRESS, "
+                "PYCOLLECTIVE_RANK and PYCOLLECTIVE_SIZE."
+            )
+    return first
 
 
 def claim() -> None:
@@ -142,4 +193,5 @@ def _is_inherited(launch: Launch) -> bool:
 
 def detect() -> Launch | None:
     """None under plain python, which a rank's own child process counts as."""
-    return next((launch for launch in _launches() if not _is_inherited(launch)), None)
+    launches = [launch for launch in _launches() if not _is_inherited(launch)]
+    return _innermost(launches) if launches else None

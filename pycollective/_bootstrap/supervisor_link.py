@@ -1,9 +1,10 @@
-"""What a rank inherits from our own launchers, and the events that it reports to them."""
+"""What a rank inherits from our own launchers, and what it and they tell each other."""
 
 import contextlib
 import functools
 import os
 import socket
+import threading
 
 LISTENER = "_PYCOLLECTIVE_LISTENER"  # rank 0's, bound beforehand so that no other job can take it
 REPORTS = "_PYCOLLECTIVE_REPORTS"
@@ -13,6 +14,9 @@ ECHO = "echo"  # this rank is failing only because another did
 SILENT = "silent"  # these ranks were cut off
 SHRINKING = "shrinking"
 SHRUNK = "shrunk"  # the job goes on without these ranks
+
+_received = bytearray()
+_receiving = threading.Lock()
 
 
 def describe(fd: int) -> str:
@@ -35,3 +39,11 @@ def report(event: str, *ranks: int) -> None:
     if line := inherited(REPORTS):
         with contextlib.suppress(OSError):
             line.sendall(" ".join([event, *map(str, ranks)]).encode() + b"\n")
+
+
+def ended_ranks() -> set[int]:
+    """The ranks whose end the launcher has seen. It tells a rank that is SHRINKING, a line each."""
+    with _receiving, contextlib.suppress(OSError):
+        if line := inherited(REPORTS):
+            _received.extend(line.recv(1 << 16, socket.MSG_DONTWAIT))
+    return set(map(int, bytes(_received).split(b"\n")[:-1]))

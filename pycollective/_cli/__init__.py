@@ -1,6 +1,8 @@
 """The `pycollective` command. Each subcommand is a module with `configure` and `main`."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -30,4 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"pycollective {args.command}: error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as in "| head": end quietly, as other programs do
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return status

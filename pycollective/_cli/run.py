@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--prefix", action="store_true", help="start each line with its rank")
     add("-m", action="store_true", help="the script is a module, as for python -m")
-    add("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
+    add("script", nargs=argparse.REMAINDER, help="a script or a command, and its arguments")
 
 
 def _host_entries(args: argparse.Namespace) -> list[str]:
@@ -55,20 +55,37 @@ def _host_entries(args: argparse.Namespace) -> list[str]:
     return [entry for line in text.splitlines() if (entry := line.partition("#")[0].strip())]
 
 
+def _command(words: list[str]) -> list[str]:
+    """What each rank runs: a script with this Python, or a program as mpirun would."""
+    name = words[0]
+    if name in ("python", "python3") and not os.path.isfile(name):
+        return [sys.executable, *words[1:]]
+    program = shutil.which(name)
+    if os.path.exists(name) and not (program == name and _runs_by_itself(name)):
+        return [sys.executable, "--", *words]
+    if program is None:
+        raise UsageError(f"there is no file or program {name!r}.")
+    return [program, *words[1:]]
+
+
+def _runs_by_itself(path: str) -> bool:
+    """Is this executable file a compiled program, or a script for something other than Python?"""
+    with open(path, "rb") as file:
+        line = file.readline(256)
+    return b"python" not in line if line.startswith(b"#!") else b"\0" in line
+
+
 def main(args: argparse.Namespace) -> int:
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not script:
         raise UsageError("name a script, as in: pycollective run -n 4 train.py")
-    if not args.m and not os.path.exists(script[0]):
-        hint = " Leave out the word python." if script[0].startswith("python") else ""
-        raise UsageError(f"there is no file {script[0]!r}.{hint}")
     if args.max_restarts < 0:
         raise UsageError("--max-restarts must be 0 or more.")
     if unset := [name for name in args.env if name not in os.environ]:
         raise UsageError(f"--env {unset[0]}: that variable is not set here.")
-    arguments = ["-m" if args.m else "--", *script]
+    command = [sys.executable, "-m", *script] if args.m else _command(script)
     if args.hosts is None and args.hostfile is None:
-        return launch(args.n or cores.usable(), arguments, args.prefix, args.max_restarts)
+        return _launch_here(args.n or cores.usable(), command, args.prefix, args.max_restarts)
 
     ssh, env = shlex.split(args.ssh), {name: os.environ[name] for name in args.env}
     try:
@@ -79,7 +96,7 @@ def main(args: argparse.Namespace) -> int:
             raise UsageError(f"other hosts are reached by {args.ssh!r}, which is not installed.")
         return _supervise(
             places[-1].ranks.stop,
-            lambda supervisor: cluster.start(supervisor, places, arguments, ssh, env),
+            lambda supervisor: cluster.start(supervisor, places, command, ssh, env),
             args.prefix,
             args.max_restarts,
         )
@@ -87,11 +104,14 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError(error) from None
 
 
-def launch(size: int, arguments: Sequence[str], prefix: bool = False, restarts: int = 0) -> int:
+def launch(size: int, arguments: Sequence[str]) -> int:
     """Runs python with the arguments on every rank, here, and returns the job's exit status."""
+    return _launch_here(size, [sys.executable, *arguments], prefix=False, restarts=0)
 
+
+def _launch_here(size: int, command: Sequence[str], prefix: bool, restarts: int) -> int:
     def start(supervisor: Supervisor) -> None:
-        supervisor.start_here(lambda rank: (arguments, ()), stdin=True)
+        supervisor.start_here(lambda rank: (command, ()), stdin=True)
 
     return _supervise(size, start, prefix, restarts)
 

@@ -60,7 +60,7 @@ def run(
 
         def command(rank: int) -> tuple[list[str], list[int]]:
             fds = [order.fileno(), answers[rank].fileno()]
-            return ["-c", _WORKER, *map(str, fds), *map(str, sys.path)], fds
+            return [sys.executable, "-c", _WORKER, *map(str, fds), *map(str, sys.path)], fds
 
         with Supervisor(size) as supervisor:
             supervisor.start_here(command)

@@ -21,11 +21,14 @@ class Event(NamedTuple):
 
 
 Listener = Callable[[Event], None]
-Command = Callable[[int], tuple[Sequence[str], Sequence[int]]]  # python's arguments; descriptors
+Command = Callable[[int], tuple[Sequence[str], Sequence[int]]]  # its words; descriptors to pass
 
 
 class Host(Protocol):
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None: ...
+    def tell(self, rank: int, line: str) -> None:
+        """Writes to the rank's supervisor_link, if it runs here."""
+
     def check(self) -> None:
         """Reports the ranks that have ended."""
 
@@ -72,6 +75,7 @@ class LocalHost:
     def __init__(self, pump: Pump, listen: Listener) -> None:
         self._pump, self._listen = pump, listen
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._links: dict[int, socket.socket] = {}
         self.running: set[int] = set()
 
     def start(
@@ -91,6 +95,7 @@ class LocalHost:
         for rank in ranks:
             arguments, fds = command(rank)
             ours, theirs = socket.socketpair()
+            self._links[rank] = ours
             self._pump.add(ours, self._forward(rank, "report"))
             sockets = {supervisor_link.REPORTS: theirs.fileno()}
             if rank == 0 and listener:
@@ -98,7 +103,7 @@ class LocalHost:
             links = {name: supervisor_link.describe(fd) for name, fd in sockets.items()}
             with theirs:
                 process = self._processes[rank] = subprocess.Popen(
-                    [*tether, str(os.getpid()), sys.executable, *arguments],
+                    [*tether, str(os.getpid()), *arguments],
                     env={**env, **links, "PYCOLLECTIVE_RANK": str(rank)},
                     stdin=None if stdin and rank == 0 else subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
@@ -119,6 +124,11 @@ class LocalHost:
             if ranks is None or rank in ranks:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, number)
+
+    def tell(self, rank: int, line: str) -> None:
+        if rank in self._links:
+            with contextlib.suppress(OSError):
+                self._links[rank].send(line.encode(), socket.MSG_DONTWAIT)
 
     def check(self) -> None:
         for rank in sorted(self.running):

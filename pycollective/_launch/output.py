@@ -1,18 +1,19 @@
 """Passing a rank's output on in whole lines, so that ranks do not write into each other's."""
 
 import codecs
-import contextlib
 import os
 import sys
 import time
+from collections.abc import Callable
 
 PATIENCE_SECONDS = 0.5  # after which a terminal is shown an unfinished line, such as a prompt
 LINE_LIMIT = 1 << 20
 
 
 class LineRelay:
-    def __init__(self, stream: str, prefix: str = "") -> None:
-        self._stream, self._prefix = stream, prefix.encode()
+    def __init__(self, stream: str, prefix: str, broken: Callable[[BrokenPipeError], None]) -> None:
+        """`broken` is called when nobody reads the stream any more."""
+        self._stream, self._prefix, self._broken = stream, prefix.encode(), broken
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._is_terminal = os.isatty(1 if stream == "stdout" else 2)
         self._pending = b""
@@ -40,7 +41,7 @@ class LineRelay:
             data = self._prefix * self._at_line_start + self._prefix.join(lines)
             self._at_line_start = data.endswith((b"\n", b"\r"))
         stream = getattr(sys, self._stream)  # a notebook or a test may have replaced it
-        with contextlib.suppress(BrokenPipeError):
+        try:
             if stream is getattr(sys, f"__{self._stream}__") and stream is not None:
                 stream.flush()
                 stream.buffer.write(data)
@@ -48,3 +49,5 @@ class LineRelay:
             elif stream is not None:
                 stream.write(self._decoder.decode(data))
                 stream.flush()
+        except BrokenPipeError as error:
+            self._broken(error)

@@ -82,6 +82,10 @@ class RemoteHost:
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None:
         self._say({"signal": number, "ranks": ranks})
 
+    def tell(self, rank: int, line: str) -> None:
+        if rank in self._ranks:
+            self._say({"tell": line, "rank": rank})
+
     def check(self) -> None:
         pass
 
@@ -112,6 +116,8 @@ def agent(listens: bool) -> None:
         order = json.loads(line)
         if "signal" in order:
             return host.signal(order["signal"], order["ranks"])
+        if "tell" in order:
+            return host.tell(order["rank"], order["tell"])
         if not os.path.isdir(order["cwd"]):
             sys.exit(f"pycollective: this host has no folder {order['cwd']}")
         os.chdir(order["cwd"])

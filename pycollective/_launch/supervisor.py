@@ -1,5 +1,6 @@
 """Watches over the ranks of a job, wherever they run, and decides when and how it ends."""
 
+import itertools
 import secrets
 import signal
 import time
@@ -20,6 +21,7 @@ class Rank:
     reports: set[str] = field(default_factory=set)
     shrinking: bool = False
     gave_up_on: set[int] = field(default_factory=set)
+    told_of: set[int] = field(default_factory=set)  # the ranks whose end we have told it of
     status: int | None = None
     ended: float = 0
     killed: bool = False  # by us, for another's failure
@@ -41,8 +43,9 @@ class Supervisor:
     """A context manager: on leaving it, no rank and no child of a rank is left."""
 
     def __init__(self, size: int, prefix: bool = False) -> None:
+        streams = "stdout", "stderr"
         self.ranks = [
-            Rank(n, {name: LineRelay(name, f"[{n}] " * prefix) for name in ("stdout", "stderr")})
+            Rank(n, {name: LineRelay(name, f"[{n}] " * prefix, self._unread) for name in streams})
             for n in range(size)
         ]
         self.env = {"PYCOLLECTIVE_SIZE": str(size), "PYCOLLECTIVE_TOKEN": secrets.token_hex(32)}
@@ -50,6 +53,7 @@ class Supervisor:
         self.hosts: list[Host] = []
         self._deadline: float | None = None
         self._interrupted = False
+        self._broken_pipe: BrokenPipeError | None = None
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -106,13 +110,20 @@ class Supervisor:
         """The job must end, whether or not the ranks heed a signal."""
         self._interrupted = True
 
+    def _unread(self, error: BrokenPipeError) -> None:
+        """The job's output goes to a pipe that has been closed, as by head."""
+        if self._broken_pipe is None:
+            self._broken_pipe = error
+            self.interrupt()
+            self.signal(signal.SIGTERM)
+
     def wait(self) -> Rank | None:
-        """Returns when the job has ended: the rank that failed first, or None."""
+        """Returns when the job has ended: the rank that failed first, or None. If it ended because
+        nobody read its output, this raises BrokenPipeError, as print would."""
         while running := self._awaited():
             now = time.monotonic()
-            given_up = {
-                n for rank in self.ranks if rank.status is not None for n in rank.gave_up_on
-            }
+            ended = [rank for rank in self.ranks if rank.status is not None]
+            given_up = {n for rank in ended if not rank.written_off for n in rank.gave_up_on}
             deserted = all(rank.number in given_up for rank in running)
             recovering = any(rank.shrinking for rank in running)
             if not self._interrupted and (recovering or not (deserted or self._failures())):
@@ -124,6 +135,7 @@ class Supervisor:
                     rank.status, rank.ended = -signal.SIGKILL, now
                     rank.killed = rank.number not in given_up
                     rank.cause = "" if rank.killed else "stopped answering"
+            self._bear_witness([rank for rank in running if rank.shrinking], ended)
             self.pump.run(0.02)
             for host in self.hosts:
                 host.check()
@@ -131,11 +143,23 @@ class Supervisor:
                 for relay in rank.relays.values():
                     relay.flush()
         self.signal(signal.SIGKILL)
+        if self._broken_pipe:
+            raise self._broken_pipe
         return min(
             self._failures(),
             key=lambda rank: (rank.killed, supervisor_link.ECHO in rank.reports, rank.ended),
             default=None,
         )
+
+    def _bear_witness(self, shrinking: list[Rank], ended: list[Rank]) -> None:
+        """Tells ranks of the deaths that we have seen, which a broken connection cannot prove to
+        them. One that was cut off must not hear of the deaths of those who went on without it."""
+        for rank, dead in itertools.product(shrinking, ended):
+            seen = not dead.cause and rank.number not in dead.gave_up_on
+            if seen and dead.number not in rank.told_of:
+                rank.told_of.add(dead.number)
+                for host in self.hosts:
+                    host.tell(rank.number, f"{dead.number}\n")
 
     def _awaited(self) -> list[Rank]:
         """A rank that the others have shrunk away may still be at work, unless it was cut off."""

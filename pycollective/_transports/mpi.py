@@ -1,15 +1,16 @@
 """Loading mpi4py, and living beside a program's own use of MPI."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from pycollective._core import IDLE_HOOKS
+from pycollective._core import IDLE_HOOKS, start_watchdog
 from pycollective._errors import CollectiveError
 
 if TYPE_CHECKING:
@@ -46,6 +47,29 @@ def load() -> ModuleType:
     if not MPI.Is_initialized():
         MPI.Init_thread()
     return MPI
+
+
+@contextlib.contextmanager
+def limiting_init(join_timeout: float, report_after: float) -> Iterator[None]:
+    """Surrounds `load`. MPI_Init waits for every rank, and nothing can interrupt it. It must run on
+    the thread that goes on to use MPI, so in place of an exception, the process ends."""
+    cause = "A rank has not called pc.init(): it is slow, or it has failed or exited before that."
+    report = f"pycollective: after {report_after:g} s, this rank is still waiting in MPI_Init."
+    error = "pycollective.CollectiveTimeout: join_timeout ran out in MPI_Init."
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it is None, or closed
+            sys.stdout.flush()
+        stack.callback(os.close, start_watchdog(report_after, f"{report} {cause}\n", 0))
+        stack.callback(os.close, start_watchdog(join_timeout, f"{error} {cause}\n", 1))
+        yield
+
+
+def function_address(name: str) -> int:
+    """Of one of the loaded MPI's C functions; or 0 if it is hidden, as in a static build."""
+    for path in (None, sys.modules["mpi4py.MPI"].__file__):  # as the dynamic linker looked
+        if function := getattr(ctypes.CDLL(path), name, None):
+            return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0
 
 
 def finalize() -> None:

@@ -46,24 +46,29 @@ def shared(
         )
         return socket.socket(fileno=next(filter(None, takes))[1])
 
-    if engine.rank == leader:
-        fd = _create(size)
-    else:
-        engine.node.dial(peers[leader], FOR_SEGMENT, identity)
-        with line_to(leader) as line:
-            fd = next(filter(None, (_receive(line) for _ in waiting_for(leader))))[0]
+    def fetch() -> int:
+        """A line breaks if either end fails, which `waiting_for` then says, or was stopped."""
+        attempts = waiting_for(leader)
+        while True:
+            next(attempts)
+            engine.node.dial(peers[leader], FOR_SEGMENT, identity)
+            with contextlib.suppress(ConnectionError, TimeoutError), line_to(leader) as line:
+                for _ in waiting_for(leader):
+                    with contextlib.suppress(BlockingIOError):
+                        if fds := socket.recv_fds(line, 1, 1)[1]:
+                            return fds[0]
+                        break
+
+    def hand_to(rank: int) -> None:
+        while True:
+            with line_to(rank) as line, contextlib.suppress(ConnectionError):
+                socket.send_fds(line, [b"\0"], [fd])
+                return
+
+    fd = _create(size) if engine.rank == leader else fetch()
     try:
         yield fd
         for rank in followers if engine.rank == leader else ():
-            with line_to(rank) as line:
-                socket.send_fds(line, [b"\0"], [fd])
+            hand_to(rank)
     finally:
         os.close(fd)
-
-
-def _receive(line: socket.socket) -> list[int]:
-    """Nothing yet, or the descriptor. If the leader has failed, the control plane will say so."""
-    try:
-        return socket.recv_fds(line, 1, 1)[1]
-    except (BlockingIOError, ConnectionError):
-        return []

@@ -64,14 +64,12 @@ def test_from_mpi_leaves_the_programs_traffic_alone(mpi, transport):
 def test_an_mpi_whose_functions_are_hidden(mpi, monkeypatch):
     from pycollective._transports import mpi_link
 
-    assert mpi_link._exported()
+    assert mpi_link.is_available()
     monkeypatch.setattr(mpi_link, "NAMES", ("MPI_Hidden",))
-    with pc.from_mpi(mpi.COMM_WORLD, transport="mpi") as comm:
-        for count in (1, 5000):
-            assert comm.allreduce(np.ones(count))[-1] == comm.size
-        comm.send("letter", (comm.rank + 1) % comm.size)
-        assert comm.recv(comm.probe(timeout=60)) == "letter"
-        comm.barrier()
+    with pytest.raises(pc.CollectiveError, match="hides MPI's functions"):
+        pc.from_mpi(mpi.COMM_WORLD, transport="mpi")
+    with pc.from_mpi(mpi.COMM_WORLD, transport="tcp") as comm:
+        assert comm.allreduce(1) == comm.size
 
 
 def test_from_mpi_refuses_other_things(mpi):

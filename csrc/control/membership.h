@@ -1,0 +1,21 @@
+/* What the agreement after a failure (_bootstrap/agreement.py) needs of the control plane: which
+ * members are dead, which are only out of reach, and messages that still pass on a failed channel.
+ *
+ * The agreement is safe only if a rank that has been cut off never counts the rank that cut it off
+ * as dead. So a cut is announced to its victim ahead of every later frame, and a death counts only
+ * for a witness that cannot have missed such an announcement. */
+#pragma once
+#include "control/channel.h"
+
+enum pc_health {
+    PC_UNREACHED, /* no connection yet */
+    PC_REACHABLE,
+    PC_CUT_OFF, /* for good, though it may be alive */
+    PC_GONE     /* it said that it has left, or it was on this host and its sockets have closed */
+};
+
+enum pc_health pc_member_health(pc_channel *c, int rank);
+void pc_member_cut_off(pc_channel *c, int rank); /* in all the channels that we share with it */
+
+void pc_vote_send(pc_channel *c, int rank, const void *data, size_t size);
+pc_vote *pc_vote_receive(pc_channel *c); /* the oldest, to free(); or NULL */
