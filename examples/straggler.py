@@ -4,7 +4,7 @@ Every step takes a random while, and the last rank's take four times as long. Av
 bulk-synchronous server wait for the slowest rank of each round; the stale-synchronous one only for
 a rank that falls far behind; and the asynchronous one for nobody.
 
-It needs scikit-learn and matplotlib: pip install 'pycollective[train,plot]'
+It needs scikit-learn and matplotlib: pip install scikit-learn matplotlib
 
 pycollective run -n 4 examples/straggler.py [PLOT.png]
 """

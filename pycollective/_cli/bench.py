@@ -58,7 +58,7 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError(f"the largest size needs more than this host's {memory >> 30} GiB.")
     if args.plot:
         if not importlib.util.find_spec("matplotlib"):
-            raise UsageError("--plot needs matplotlib: install pycollective's [plot] extra.")
+            raise UsageError("--plot needs matplotlib: pip install matplotlib")
         if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError(f"--plot {args.plot} must end in .png, .svg or .pdf.")
         if not args.plot.parent.is_dir():

@@ -40,14 +40,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def require_extra() -> None:
     if not all(map(importlib.util.find_spec, ("scipy", "sklearn"))):
-        raise UsageError("this needs scikit-learn: pip install 'pycollective[train]'")
+        raise UsageError("this needs scikit-learn: pip install scikit-learn scipy")
 
 
 def _check(args: argparse.Namespace) -> None:
     require_extra()
     args.parameters = train_models.parameters(args)
     if args.plot and not importlib.util.find_spec("matplotlib"):
-        raise UsageError("--plot needs matplotlib: pip install 'pycollective[plot]'")
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--plot {args.plot} must end in .png, .svg or .pdf.")
     taken = {Path(path).resolve() for path in (*args.data, *(args.test or ()))}

@@ -21,14 +21,14 @@ REPLACEMENT_SECONDS = 30  # for an engine to replace a worker that has died
 
 @contextlib.contextmanager
 def extra(name: str, *packages: str) -> Iterator[None]:
-    """Surrounds imports of `packages`, which the extra `name` brings."""
+    """Surrounds imports of `packages`, which pycollective.`name` needs and pip knows by these names."""
     try:
         yield
     except ImportError as error:
         if (missing := (error.name or "").partition(".")[0]) not in packages:
             raise
         raise ModuleNotFoundError(
-            f"pycollective.{name} needs {missing}: pip install 'pycollective[{name}]'", name=missing
+            f"pycollective.{name} needs {missing}: pip install {' '.join(packages)}", name=missing
         ) from error
 
 

@@ -30,7 +30,9 @@ class Ticket(NamedTuple):
 
 
 def cupy() -> ModuleType:
-    return sys.modules.get("cupy") or libraries.load("cupy", "cuda", "Receiving a GPU array")
+    return sys.modules.get("cupy") or libraries.load(
+        "cupy", "cupy-cuda12x", "Receiving a GPU array"
+    )
 
 
 @functools.lru_cache(maxsize=256)

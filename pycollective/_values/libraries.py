@@ -62,14 +62,14 @@ def library_of(x: object) -> Library | None:
     return library_for(cls)
 
 
-def load(module: str, extra: str, purpose: str) -> ModuleType:
+def load(module: str, package: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
         raise ModuleNotFoundError(
-            f"{purpose} needs {module}: pip install 'pycollective[{extra}]'", name=module
+            f"{purpose} needs {module}: pip install {package}", name=module
         ) from None
 
 

@@ -21,7 +21,7 @@ _SHARED = (
 def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     name = str(dtype).removeprefix("torch.")
     if name in _BORROWED:
-        libraries.load("ml_dtypes", "torch", f"A {name} tensor")  # which teaches NumPy the name
+        libraries.load("ml_dtypes", "ml_dtypes", f"A {name} tensor")  # it teaches NumPy the name
     return np.dtype(name) if name in _SHARED + _BORROWED else None
 
 

@@ -61,7 +61,7 @@ def __getattr__(name: str) -> Any:
         if (missing := (error.name or "").partition(".")[0]) not in ("scipy", "sklearn"):
             raise
         raise ModuleNotFoundError(
-            f"train.{name} needs {missing}: pip install 'pycollective[train]'", name=missing
+            f"train.{name} needs {missing}: pip install scikit-learn scipy", name=missing
         ) from error
 
 

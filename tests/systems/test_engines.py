@@ -8,7 +8,7 @@ import pytest
 from tests.processes import ROOT, run
 from tests.systems.clusters import cluster_of
 
-PACKAGES = {"spark": ["pyspark"], "ray": ["ray"], "dask": ["dask", "distributed"]}
+PACKAGES = {"spark": ["pyspark", "py4j"], "ray": ["ray"], "dask": ["dask", "distributed"]}
 
 
 def test_a_missing_extra_says_how_to_install_it():
@@ -26,7 +26,7 @@ for engine, names in packages.items():
 """
     lines = run([sys.executable, "-c", code]).stdout.splitlines()
     assert [line.partition(": ")[2] for line in lines] == [
-        f"pip install 'pycollective[{engine}]'" for engine in PACKAGES
+        f"pip install {' '.join(names)}" for names in PACKAGES.values()
     ]
 
 

@@ -26,9 +26,7 @@ def torchrun(size, *arguments):
 
 def test_without_torch_it_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import pycollective.torch"
-    assert (
-        "pip install 'pycollective[torch]'" in run([sys.executable, "-c", code], check=False).stderr
-    )
+    assert "pip install torch" in run([sys.executable, "-c", code], check=False).stderr
 
 
 @needs_torch

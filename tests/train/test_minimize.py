@@ -138,7 +138,7 @@ def test_it_needs_no_extra():
         train.Ridge
     """
     done = processes.run([sys.executable, "-c", code], check=False)
-    assert done.stdout == "[2.]\n" and "pip install 'pycollective[train]'" in done.stderr
+    assert done.stdout == "[2.]\n" and "pip install scikit-learn scipy" in done.stderr
 
 
 def test_an_unbounded_objective_is_no_success():
