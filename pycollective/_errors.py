@@ -1,6 +1,8 @@
 """The exceptions that a collective raises when the fault is not only this rank's."""
 
-from collections.abc import Iterable
+import contextlib
+import errno
+from collections.abc import Iterable, Iterator
 
 
 class CollectiveError(RuntimeError):
@@ -33,6 +35,17 @@ class CollectiveTimeout(CollectiveError):
 
 class OutMismatchError(MismatchError, ValueError):
     """`out` does not fit what other ranks sent: a bad argument here, or a disagreement."""
+
+
+@contextlib.contextmanager
+def writing(name: object) -> Iterator[None]:
+    """Names the file in the error of a full disk, which the system leaves without one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.filename = str(name)
+        raise
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -7,6 +7,8 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from pycollective._errors import writing
+
 
 def key_of(token: str | bytes) -> bytes:
     if not isinstance(token, str | bytes):
@@ -24,7 +26,7 @@ def default_token() -> str:
     if not path.exists():
         path.parent.mkdir(mode=0o700, exist_ok=True)
         # Ranks race to make it. A link appears whole or not at all, and only the first succeeds.
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        with writing(path), tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
             print(secrets.token_hex(32), file=draft, flush=True)
             with contextlib.suppress(FileExistsError):
                 os.link(draft.name, path)

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.words = words
     try:
         status: int = COMMANDS[args.command].main(args)
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         print(f"pycollective {args.command}: error: {error}", file=sys.stderr)
         return 2
     return status

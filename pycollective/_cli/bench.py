@@ -12,7 +12,7 @@ from typing import Any
 import pycollective as pc
 from pycollective._bootstrap import launchers
 from pycollective._bootstrap.settings import TRANSPORTS
-from pycollective._cli import bench_report, mpirun, run
+from pycollective._cli import bench_report, mpirun, output, run
 from pycollective._cli.arguments import UsageError, positive
 from pycollective._cli.bench_cases import COLLECTIVES, measure
 from pycollective._errors import enumerate_words
@@ -104,13 +104,13 @@ def _measure_all(comm: pc.Communicator, args: argparse.Namespace) -> int:
     speaks = comm.rank == 0 and not args.json
     for name in args.collectives:
         if speaks:
-            print(bench_report.heading(name, report), flush=True)
+            output.line(bench_report.heading(name, report))
         for size in args.sizes:
             rows.append(measure(comm, module, name, size, args.algorithm))
             if speaks:
-                print(bench_report.line(rows[-1]), flush=True)
+                output.line(bench_report.line(rows[-1]))
     if comm.rank == 0 and args.json:
-        print(json.dumps(report, indent=1))
+        output.line(json.dumps(report, indent=1))
     if comm.rank == 0 and args.plot:
         bench_report.plot(report, args.plot)
     return int(any(row["wrong"] for row in rows))

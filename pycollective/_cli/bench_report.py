@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from pycollective._errors import writing
+
 _COLUMNS = (
     ("time_us", "time µs", ",.2f"),
     ("algbw_GBps", "alg GB/s", ".3f"),
@@ -63,4 +65,5 @@ def plot(report: dict[str, Any], path: Path) -> None:
             axes.minorticks_off()
             axes.grid(alpha=0.3)
         pair[0].legend()
-    figure.savefig(path)
+    with writing(path):
+        figure.savefig(path)

@@ -12,7 +12,7 @@ import numpy as np
 import pycollective as pc
 from pycollective import _core
 from pycollective._bootstrap import cores, launchers, network, settings
-from pycollective._cli import mpirun
+from pycollective._cli import mpirun, output
 from pycollective._transports.mpi import INSTALL_HINT
 
 _LIBRARY = (
@@ -89,8 +89,8 @@ def main(args: argparse.Namespace) -> int:
         rows["mpi transport"] = _try_mpi(library, launcher, problems)
     width = max(map(len, rows))
     for name, text in rows.items():
-        print(f"{name:{width}}  {text}")
-    print(
+        output.line(f"{name:{width}}  {text}")
+    output.line(
         "\n".join(["", *(f"Problem: {problem}" for problem in problems)]) or "\nNo problems found."
     )
     return 1 if problems else 0

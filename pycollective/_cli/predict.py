@@ -1,13 +1,11 @@
 """Print a saved model's prediction for each row of a data file."""
 
 import argparse
-import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import pycollective as pc
-from pycollective._cli import train
+from pycollective._cli import output, train
 
 BATCH_ROWS = 1 << 16
 
@@ -58,8 +56,4 @@ def _predict(comm: pc.Communicator, args: argparse.Namespace) -> None:
     texts = comm.gather(
         together(comm, lambda: [_lines(model, b, args.probability) for b in batches])
     )
-    try:
-        sys.stdout.writelines(text for theirs in texts or () for text in theirs)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as in `| head`; exit would flush again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    together(comm, lambda: output.write(text for theirs in texts or () for text in theirs))

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     configure_data(parser)
     add = parser.add_argument
     add("--columns", metavar="A,B,...", help="the feature columns to use (default: all)")
-    add("--model", choices=train_models.MODELS, default="logistic", help="default: %(default)s")
+    add("--model", choices=train_models.MODELS, help="default: logistic, if the labels are classes")
     add("-n", type=positive, help="the number of ranks (default: the usable cores, up to 8)")
     add("--test", metavar="DATA", nargs="+", help="data to measure the model on")
     add("--output", metavar="MODEL", type=Path, help="where to save the model")
@@ -45,6 +45,7 @@ def require_extra() -> None:
 
 def _check(args: argparse.Namespace) -> None:
     require_extra()
+    args.model_given, args.model = bool(args.model), args.model or "logistic"
     args.parameters = train_models.parameters(args)
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise UsageError("--plot needs matplotlib: pip install matplotlib")

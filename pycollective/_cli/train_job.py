@@ -1,7 +1,6 @@
 """What each rank of `pycollective train` does: read, fit, save and measure."""
 
 import argparse
-import sys
 import time
 from typing import Any
 
@@ -10,16 +9,14 @@ from sklearn.base import is_classifier, is_clusterer
 
 import pycollective as pc
 from pycollective import train
-from pycollective._cli import train_columns, train_report
+from pycollective._cli import output, train_columns, train_labels, train_report
 from pycollective._cli.train_models import MODELS
 from pycollective.train import _archive, _model_file
 from pycollective.train._agreement import together
-from pycollective.train._arguments import all_classes
+from pycollective.train._arguments import is_text
 from pycollective.train._estimator import Watch
 from pycollective.train._reading import read
 from pycollective.train._reading.shard import Request, Shard
-
-MANY_CLASSES = 100
 
 
 def read_for(model: Any, paths: list[str], comm: pc.Communicator, request: Request) -> Shard:
@@ -38,29 +35,6 @@ def read_for(model: Any, paths: list[str], comm: pc.Communicator, request: Reque
                 )
             before += rows
     return data
-
-
-def _check_labels(comm: pc.Communicator, model: Any, data: Shard, test: Shard | None) -> None:
-    text = data.y.dtype.kind == "U"
-    if text and not is_classifier(model):
-        raise ValueError("the labels are text, but a regression needs numbers.")
-    if test and not text and test.y.dtype.kind == "U":
-        raise ValueError("the test data's labels are text, but the training data's are numbers.")
-    fractions = not text and any((d.y != np.floor(d.y)).any() for d in (data, test) if d)
-    if is_classifier(model) and comm.allreduce(int(fractions)):
-        raise ValueError(
-            "some labels are fractions, so they are not classes. Try --model ridge or "
-            "--model boosting-regressor."
-        )
-    if is_classifier(model) and not text:
-        count = len(all_classes(comm, data.y))
-        if count >= MANY_CLASSES and comm.rank == 0:
-            print(
-                f"The labels make {count:,} classes, which is slow. If they are amounts, use "
-                "--model boosting-regressor or --model ridge.",
-                file=sys.stderr,
-                flush=True,
-            )
 
 
 def _measure(comm: pc.Communicator, model: Any, test: Shard) -> dict[str, Any]:
@@ -96,10 +70,10 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
     if is_clusterer(model):
         request = together(comm, lambda: train_columns.unlabelled(args.data, request))
     data = read_for(model, args.data, comm, request)
-    request = request._replace(columns=data.columns, text_labels=data.y.dtype.kind == "U")
+    request = request._replace(columns=data.columns, text_labels=is_text(data.y))
     test = read_for(model, args.test, comm, request) if args.test else None
     if request.labelled:
-        _check_labels(comm, model, data, test)
+        train_labels.check(comm, model, data, test, args)
     report: dict[str, Any] = {"model": args.model, "ranks": comm.size}
     report.update(rows=comm.allreduce(len(data.y)), features=len(data.columns))
 
@@ -124,5 +98,5 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
     if test:
         report.update(_measure(comm, model, test))
     report["seconds"] = round(time.monotonic() - began, 3)
-    if speaks:
-        print(train_report.as_json(report) if args.json else train_report.summary(report, args))
+    results = train_report.as_json(report) if args.json else train_report.summary(report, args)
+    together(comm, lambda: output.write([results, "\n"] if speaks else []))

@@ -9,6 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from pycollective._errors import writing
+
 REDRAW_SECONDS = 0.1
 LINE_SECONDS = 10
 METRICS = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²", "rmse": "RMSE", "inertia": "inertia"}
@@ -115,4 +117,5 @@ def plot(report: dict[str, Any], curve: list[tuple[int, float]], path: Path) -> 
     if max(objectives) > 10 * min(objectives) > 0:
         axes.set_yscale("log")
     axes.grid(alpha=0.3)
-    figure.savefig(path)
+    with writing(path):
+        figure.savefig(path)

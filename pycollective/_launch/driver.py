@@ -21,7 +21,7 @@ REPLACEMENT_SECONDS = 30  # for an engine to replace a worker that has died
 
 @contextlib.contextmanager
 def extra(name: str, *packages: str) -> Iterator[None]:
-    """Surrounds imports of `packages`, which pycollective.`name` needs and pip knows by these names."""
+    """Surrounds imports of the `packages` that pycollective.`name` needs."""
     try:
         yield
     except ImportError as error:

@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar
 
 from pycollective import _lifecycle, _start
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, resolve
-from pycollective._errors import PeerError
+from pycollective._errors import PeerError, writing
 from pycollective._launch import task
 from pycollective._launch.supervisor import Rank, Supervisor
 
@@ -53,8 +53,9 @@ def run(
         )
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(writing(tempfile.gettempdir()))
         order, *answers = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(size + 1)]
-        with task.pickling():
+        with task.pickling(), writing(tempfile.gettempdir()):
             cloudpickle.dump((fn, tuple(args), settings, sys.argv), order, protocol=5)
         order.flush()
 
@@ -134,6 +135,6 @@ def work(task_fd: int, answer_fd: int) -> None:
         moment, trace = time.monotonic(), traceback.format_exc()
         _lifecycle.crash(error)
         pickled = task.pickle_error(error)
-    with open(answer_fd, "wb") as answer:
+    with writing(tempfile.gettempdir()), open(answer_fd, "wb") as answer:
         pickle.dump((moment, pickled, trace), answer, protocol=5)
     sys.exit(trace is not None)

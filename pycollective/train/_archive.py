@@ -30,14 +30,16 @@ def write(path: Path, kind: str, version: int, header: Mapping[str, Any], arrays
     """Whenever the process is killed, `path` is either the old file or the new one."""
     text = json.dumps({"format": f"pycollective {kind}", "version": version, **header})
     members: dict[str, Any] = {"header": np.array(text), **arrays}
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         with open(draft, "xb") as file:
             np.savez(file, **members)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        os.replace(draft, target)
+    except OSError as error:  # it names the draft, or on a full disk no file at all
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with contextlib.suppress(FileNotFoundError):
             draft.unlink()

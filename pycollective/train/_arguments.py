@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 import pycollective as pc
 
 Floats = NDArray[np.float64]
+
+WIDEST_TEXT = 32  # characters, of an array of fixed width
 
 
 def whole(name: str, value: Any, least: int) -> int:
@@ -68,27 +70,60 @@ def row_weights(sample_weight: ArrayLike | None, rows: int) -> Floats:
     return np.broadcast_to(weights, rows).copy()
 
 
+def text_array(items: Sequence[Any]) -> NDArray[Any]:
+    """Of fixed width, which is quick and needs no pickle, unless an item is long: every element
+    would take as much room as that one. Then it holds the strings themselves."""
+    longest = max(map(len, items), default=0)
+    return np.array(items, object if longest > WIDEST_TEXT else None if items else str)
+
+
+def is_text(array: NDArray[Any]) -> bool:
+    """Of an array from `labels` or `text_array`."""
+    return array.dtype.kind in "USO"
+
+
+def unpadded(values: Any) -> Any:
+    """A list of strings as an array of them, which NumPy would pad to the longest."""
+    if isinstance(values, list | tuple) and len(values):
+        array = np.array(values, object)
+        if all(isinstance(item, str) for item in array.flat):
+            return array
+    return values
+
+
 def labels(name: str, values: ArrayLike) -> NDArray[Any]:
-    """One for each row, as numbers or as text, and never as objects."""
-    array = np.asarray(values)
+    """One for each row, as numbers or as text."""
+    array = np.asarray(unpadded(values))
     if array.ndim != 1:
         raise ValueError(f"{name} must have one label for each row, not shape {array.shape}.")
     if array.dtype.kind in "OT":
         items = array.tolist()
         if len({isinstance(item, str) for item in items}) > 1:
             raise ValueError(f"{name} mixes text with numbers or missing values.")
+        if items and isinstance(items[0], str):
+            return text_array(items)
         array = np.array(items)
     if array.dtype.kind not in "biufUS" or (array.dtype.kind == "f" and np.isnan(array).any()):
         raise ValueError(f"{name} must hold numbers or text, and no NaN or other missing value.")
     return array
 
 
+def _distinct(column: NDArray[Any]) -> NDArray[Any] | list[Any]:
+    """Text is a list, which travels without padding or pickle."""
+    if column.dtype.hasobject:
+        return [*map(str, set(column.tolist()))]
+    found = np.unique(column)
+    return list(found.tolist()) if is_text(found) else found
+
+
 def all_classes(comm: pc.Communicator, *columns: NDArray[Any]) -> NDArray[Any]:
     """The sorted labels of all ranks. A rank without rows has no say in the dtype."""
-    everyone = comm.allgather([np.unique(column) for column in columns if len(column)])
-    found = [classes for theirs in everyone for classes in theirs]
-    if len({classes.dtype.kind in "US" for classes in found}) > 1:
+    own = [_distinct(column) for column in columns if len(column)]
+    found = [classes for theirs in comm.allgather(own) for classes in theirs]
+    if len({isinstance(classes, list) for classes in found}) > 1:
         raise ValueError("Some labels are text and others are numbers. Use one kind on all ranks.")
+    if found and isinstance(found[0], list):
+        return text_array(sorted({name for classes in found for name in classes}))
     return np.unique(np.concatenate(found)) if found else np.empty(0)
 
 

@@ -14,6 +14,13 @@ from pycollective.train._alone import or_alone
 from pycollective.train._arguments import choice, real, whole
 from pycollective.train._parameters import Parameters
 
+# A warm-up from a rate of 0, or gradients that accumulate, change nothing for some steps.
+IDLE_STEPS = 100
+IN_PLACE = (
+    "An update must change the arrays in place, as `w -= step` and `w[...] = new` do. "
+    "`w = w - step` makes a new array, which is not averaged."
+)
+
 
 class ParameterAverager:
     """Averages a list of float arrays in place, weighting each rank by the samples it has seen.
@@ -22,7 +29,9 @@ class ParameterAverager:
 
     Making one is collective, and gives every rank rank 0's values. Call `step` after each local
     update, which must change the arrays in place, and `finish` when this rank's data ends. Ranks
-    may take different numbers of steps, if the loop makes no other collective call.
+    may take different numbers of steps, if the loop makes no other collective call. If no rank's
+    steps have changed any array by `finish`, or after 100 steps a rank, every rank raises
+    ValueError.
 
     every: the steps between two averagings.
     compress: as for `allreduce`.
@@ -31,6 +40,7 @@ class ParameterAverager:
     """
 
     __module__ = "pycollective.train"
+    _changed = False  # whether any rank has ever changed an array
 
     def __init__(
         self,
@@ -64,7 +74,8 @@ class ParameterAverager:
             self._velocity = self._params.zeros() if self._momentum else 0
             self._agreed = self._comm.broadcast(self._params.read(self._params.zeros()))
             self._params.write(self._agreed)
-        self._steps, self._samples = 0, 0.0
+        self._params.watch()
+        self._steps, self._samples, self._idle_steps = 0, 0.0, 0
 
     def step(self, samples: float = 1) -> None:
         """Counts one local update, made from `samples` rows. Every `every`-th call averages."""
@@ -85,9 +96,13 @@ class ParameterAverager:
         """One round. Returns whether any rank is still working."""
         change = self._params.read(self._change)
         change -= self._agreed
+        steps = self._steps if self._samples else 0
+        changed = self._changed or bool(steps and change.any())
+        abandoned = self._params.abandoned() if steps else []
         change *= self._samples
-        change, samples, workers = self._comm.allreduce(
-            (change, self._samples, int(working)), compress=self._compress
+        counts = int(working), steps, int(changed), len(abandoned)
+        change, samples, workers, steps, changers, losses = self._comm.allreduce(
+            (change, self._samples, *counts), compress=self._compress
         )
         self._steps, self._samples = 0, 0.0
         if samples:
@@ -99,4 +114,20 @@ class ParameterAverager:
             change *= self._rate
             self._agreed += change
         self._params.write(self._agreed)
+        if losses:
+            everyone = enumerate(self._comm.allgather(abandoned))
+            rank, lost = next((rank, lost) for rank, lost in everyone if lost)
+            raise ValueError(
+                f"ParameterAverager: rank {rank} no longer holds params[{lost[0]}]. {IN_PLACE}"
+            )
+        self._changed = bool(changers)
+        self._idle_steps = 0 if changers else self._idle_steps + steps
+        if self._idle_steps >= (IDLE_STEPS * self._comm.size if workers else 1):
+            raise ValueError(f"ParameterAverager: no step has changed any of params. {IN_PLACE}")
         return bool(workers)
+
+
+class SolverAverager(ParameterAverager):
+    """For our own solvers, which update in place, and whose start may be the optimum."""
+
+    _changed = True

@@ -1,6 +1,7 @@
 """What every estimator does with its communicator and its input."""
 
 import copy
+import gc
 import numbers
 import warnings
 import zlib
@@ -17,9 +18,18 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import pycollective as pc
 from pycollective.train._agreement import agree, together
 from pycollective.train._alone import or_alone
-from pycollective.train._arguments import Floats, all_classes, class_numbers, labels, row_weights
+from pycollective.train._arguments import (
+    Floats,
+    all_classes,
+    class_numbers,
+    is_text,
+    labels,
+    row_weights,
+    unpadded,
+)
 from pycollective.train._blas import shared_cores
 from pycollective.train._checkpoint import PathLike
+from pycollective.train._pipelines import check_steps
 
 E = TypeVar("E", bound="Estimator")
 Matrix = Any  # a 2-d array or a CSR matrix, of float32 or float64
@@ -54,6 +64,11 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | numbers.Real | None) else type(value).__name__
 
 
+def _is_a_rank() -> bool:
+    """Whether this process has a communicator that it shares with others."""
+    return any(issubclass(type(x), pc.Communicator) and x.size > 1 for x in gc.get_objects())
+
+
 class Estimator(BaseEstimator):  # type: ignore[misc]
     """A subclass has `_check_parameters` and `_solve`."""
 
@@ -61,6 +76,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     _several_targets = False
     _missing_values = False
     _private_state: tuple[str, ...] = ()  # what a fit sets, beside the public attributes
+    _lost_comm = False  # pickling has taken away a communicator of several ranks
 
     def _check_parameters(self) -> None:
         raise NotImplementedError
@@ -91,6 +107,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _check_and_solve(
         self, X: Any, y: Any, sample_weight: ArrayLike | None, watch: Watch
     ) -> Outcome:
+        if self.__dict__.pop("_lost_comm", False) and self.comm is None and _is_a_rank():
+            raise ValueError(
+                f"This {type(self).__name__} was fitted on several ranks, and pickling took its "
+                "communicator away, so each rank would go on with its own rows alone. Call "
+                "set_params(comm=comm), or set_params(comm=None) to fit in this process only."
+            )
         comm = or_alone(self.comm)
 
         def check() -> Rows:
@@ -98,6 +120,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             return self._check_rows(X, y, sample_weight, least=int(comm.size == 1))
 
         rows = together(comm, check)
+        check_steps(comm, f"{type(self).__name__}.fit")
         names = getattr(self, "feature_names_in_", None)
         settings = {
             "estimator": type(self).__name__,
@@ -122,7 +145,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             # scikit-learn's check of y wants rows
             return Rows(self._matrix(X, reset=True), np.asarray(y), np.empty(0))
         matrix, targets = self._validated(
-            X, y, ensure_min_samples=least, multi_output=self._several_targets
+            X, unpadded(y), ensure_min_samples=least, multi_output=self._several_targets
         )
         weights = row_weights(sample_weight, matrix.shape[0])
         return Rows(matrix, self._check_targets(targets), weights)
@@ -153,7 +176,24 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """An unfitted one keeps its communicator, and so refuses to be pickled: in another process
         it would fit one rank's rows without a word."""
         state = dict(super().__getstate__())
-        return {**state, "comm": None} if "n_features_in_" in state else state
+        if "n_features_in_" not in state:
+            return state
+        if getattr(self.comm, "size", 1) > 1:
+            state["_lost_comm"] = True
+        return {**state, "comm": None}
+
+    def set_params(self: E, **params: Any) -> E:
+        """As scikit-learn's. Give an unpickled model its `comm` here, to fit it again."""
+        super().set_params(**params)
+        if "comm" in params:
+            self.__dict__.pop("_lost_comm", None)
+        return self
+
+    def __sklearn_clone__(self: E) -> E:
+        twin: E = super().__sklearn_clone__()
+        if self._lost_comm:
+            twin._lost_comm = True
+        return twin
 
     def __copy__(self: E) -> E:
         twin = type(self).__new__(type(self))
@@ -217,11 +257,11 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         """The accuracy over all ranks' rows. Collective."""
 
         def count() -> tuple[float, float]:
-            guess, truth = self.predict(X), np.asarray(y)
+            guess, truth = self.predict(X), np.asarray(unpadded(y))
             truth = labels("y", truth[:, 0] if truth.shape[1:] == (1,) else truth)
             if len(truth) != len(guess):
                 raise ValueError(f"X has {len(guess)} rows, but y has {len(truth)}.")
-            if len(truth) and (truth.dtype.kind in "US") != (guess.dtype.kind in "US"):
+            if len(truth) and is_text(truth) != is_text(guess):
                 raise ValueError("Of y and the model's classes, one is text and one is numbers.")
             weights = row_weights(sample_weight, len(truth))
             return float(weights @ (guess == truth)) if len(truth) else 0.0, float(weights.sum())
@@ -247,7 +287,7 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         """R² over all ranks' rows; of several targets, its mean. Collective."""
 
         def check() -> tuple[Floats, Floats, Floats]:
-            guess, truth = self.predict(X), self._check_targets(np.asarray(y))
+            guess, truth = self.predict(X), self._check_targets(np.asarray(unpadded(y)))
             guess, truth = (a[:, None] if a.ndim == 1 else a for a in (guess, truth))
             if truth.shape != guess.shape:
                 raise ValueError(f"y has shape {truth.shape}, but the predictions {guess.shape}.")

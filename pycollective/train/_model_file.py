@@ -8,6 +8,7 @@ import numpy as np
 
 from pycollective import train
 from pycollective.train import _archive
+from pycollective.train._arguments import is_text, text_array
 from pycollective.train._reading.names import Names
 
 VERSION = 1
@@ -23,6 +24,8 @@ class Saved(NamedTuple):
 def save(path: Path, saved: Saved) -> None:
     estimator, columns = saved.estimator, saved.columns
     arrays = {name: np.asarray(getattr(estimator, name)) for name in estimator._stored()}
+    if "classes_" in arrays and arrays["classes_"].dtype.hasobject:
+        arrays["classes_"] = arrays["classes_"].astype(str)
     described: dict[str, Any]
     if isinstance(columns, Names):
         described, arrays["columns"] = {"packed": True}, np.frombuffer(columns.packed, np.uint8)
@@ -57,6 +60,8 @@ def load(path: Path) -> Saved:
         for attribute, array in arrays.items():
             if attribute.endswith("_") and not attribute.startswith("_"):
                 setattr(estimator, attribute, array if array.ndim else array.item())
+        if "classes_" in arrays and is_text(arrays["classes_"]):
+            estimator.classes_ = text_array(arrays["classes_"].tolist())
         for attribute in estimator._private_state:
             setattr(estimator, attribute, arrays[attribute])
         return Saved(estimator, columns, header["label"], header.get("bare", False))

@@ -58,6 +58,25 @@ class Parameters:
             **{f"params[{i}]": f"{names[i]}{list(p.shape)}" for i, p in enumerate(self._params)},
         }
 
+    def _holders(self) -> list[int]:
+        """How many references to each array there are, beside ours."""
+        ours = next(map(sys.getrefcount, [object()]))
+        return [count - ours for count in map(sys.getrefcount, self._params)]
+
+    def watch(self) -> None:
+        """Notes the NumPy arrays that own their memory, and that the caller holds apart from the
+        list that it passed. A view or a tensor may be our only handle on memory that lives on."""
+        self._watched = [
+            i
+            for i, holders in enumerate(self._holders())
+            if holders > 1 and type(self._params[i]) is np.ndarray and self._params[i].base is None
+        ]
+
+    def abandoned(self) -> list[int]:
+        """The watched arrays that the caller no longer holds, as after `w = w - step`."""
+        holders = self._holders()
+        return [i for i in self._watched if not holders[i]]
+
     def zeros(self) -> Any:
         return self._library.zeros(self._places[-1].stop, self._dtype)
 

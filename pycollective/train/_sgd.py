@@ -14,7 +14,7 @@ from sklearn.utils.metaestimators import available_if
 
 import pycollective as pc
 from pycollective.train._arguments import Floats, choice, real, whole
-from pycollective.train._averager import ParameterAverager
+from pycollective.train._averager import ParameterAverager, SolverAverager
 from pycollective.train._checkpoint import Checkpoint, State
 from pycollective.train._descent import descend
 from pycollective.train._estimator import Outcome, Rows, Watch
@@ -228,7 +228,7 @@ class SGDClassifier(LinearClassifier):
         self, comm: pc.Communicator, w: Floats, rounds: int
     ) -> Iterator[ParameterAverager | ServedModel]:
         if self.sync == "average":
-            yield ParameterAverager([w], comm, compress=self.compress)
+            yield SolverAverager([w], comm, compress=self.compress)
             return
         staleness = self.staleness if self.sync == "stale" else None
         with ParameterServer(w.reshape(-1), comm, staleness=staleness) as server:

@@ -36,7 +36,60 @@ def job(comm):
         train.ParameterAverager([np.zeros((3, 2) if comm.rank else (2, 3))], comm)
     with pytest.raises(TypeError, match="array of floats"):
         train.ParameterAverager([np.zeros(2, int if comm.rank else float)], comm)
+    results["rebinding"] = {name: outcome(comm, loop) for name, loop in LOOPS.items()}
     return results
+
+
+def rebinds(comm, steps=5, on=(0, 1, 2)):
+    w, b = np.zeros(2), np.zeros(1)
+    averager = train.ParameterAverager([b, w], comm, every=2)
+    for _ in range(steps):
+        b -= 1
+        w -= 1
+        w = w.clip(-9, 9) if comm.rank in on else w
+        averager.step()
+    averager.finish()
+    return w[0]
+
+
+def never_changes(comm, steps, finish):
+    params = [np.zeros(2)]
+    averager, w = train.ParameterAverager(params, comm, every=2), params[0]
+    for _ in range(steps):
+        w = w - 1
+        averager.step()
+    if finish:
+        averager.finish()
+
+
+def pauses(comm):
+    """A warm-up, a rank with no rows, frozen arrays, a view, and an epoch without a change."""
+    w, frozen = np.zeros(2), np.ones(2)
+    averager = train.ParameterAverager([frozen, w[:1], np.ones(1)], comm)
+    averager.finish()
+    for rates in ([0] * 20 + [1], [0] * 200):
+        for rate in rates if comm.rank else ():
+            w -= rate
+            averager.step()
+        averager.finish()
+    return w[0]
+
+
+LOOPS = {
+    "one array": rebinds,
+    "one rank": lambda comm: rebinds(comm, on=[2]),
+    "no rank": lambda comm: rebinds(comm, on=[]),
+    "short": lambda comm: never_changes(comm, STEPS[comm.rank], finish=True),
+    "endless": lambda comm: never_changes(comm, 1000, finish=False),
+    "pauses": pauses,
+}
+
+
+def outcome(comm, loop):
+    try:
+        return loop(comm)
+    except ValueError as error:
+        return str(error).partition(". An update must change the arrays in place")[0]
 
 
 def serial(shape, outer_lr=1, outer_momentum=0, compress=None):
@@ -66,6 +119,18 @@ def test_uneven_ranks_get_the_weighted_mean_in_one_call_a_round(ranks, name):
     for results in ranks:
         params, calls, _ = results[name]
         assert calls == 6 and (params[0] == wide).all() and (params[1] == narrow).all()
+
+
+def test_a_loop_that_rebinds_its_arrays_raises_on_every_rank(ranks):
+    expected = {
+        "one array": "ParameterAverager: rank 0 no longer holds params[1]",
+        "one rank": "ParameterAverager: rank 2 no longer holds params[1]",
+        "no rank": -5,
+        "short": "ParameterAverager: no step has changed any of params",
+        "endless": "ParameterAverager: no step has changed any of params",
+        "pauses": -1,
+    }
+    assert [results["rebinding"] for results in ranks] == [expected] * 3
 
 
 def test_compression_sends_less(ranks):

@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import pty
+import resource
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -180,10 +182,102 @@ def test_a_checkpoint_overrides_no_option(iris, tmp_path, here, capsys, model, c
     assert capsys.readouterr().err.count("resumed from the checkpoint") == 1
 
 
-def test_many_numeric_classes_get_a_hint(tmp_path, capsys):
-    np.savetxt(data := tmp_path / "data", np.c_[np.arange(150), X], delimiter=",")
-    assert main(["train", str(data), "-n", "1", "--max-iter", "1"]) == 0
-    assert "--model boosting-regressor" in capsys.readouterr().err
+def labelled(folder, labels, last=None):
+    """A table without a header, whose first column is `labels`."""
+    noise = np.random.default_rng(0).normal(size=(2, len(labels)))
+    frame = pd.DataFrame([labels, noise[0], noise[1] if last is None else last]).T
+    frame.to_csv(folder / "data", header=False, index=False)
+    return ["train", folder / "data", "--max-iter", 1, "--json"]
+
+
+RANDOM = np.random.default_rng(0)
+QUANTITIES = {
+    "row numbers": np.arange(150),
+    "prices": RANDOM.lognormal(4, 1, 200).round(),
+    "ages": RANDOM.normal(45, 9, 5000).round(),
+    "names": [f"customer{i}" for i in range(100)],
+}
+CLASSES = {
+    "numbered": np.arange(750) % 150,
+    "three rows each": np.arange(120) % 40,
+    "codes": RANDOM.choice(RANDOM.choice(9000, 40), 800),
+    "long tail": np.repeat(np.arange(60), 300 // np.arange(1, 61) - 4),
+    "words": [f"kind{i % 50}" for i in range(300)],
+}
+
+
+@pytest.mark.parametrize("name", QUANTITIES)
+def test_a_quantity_is_not_classified_unless_asked(tmp_path, here, name):
+    words = labelled(tmp_path, QUANTITIES[name])
+    message = here(*words, status=2)
+    assert "--model ridge" in message and "--label" in message
+    assert len(here(*words, "--model", "logistic")["classes"]) == len(set(QUANTITIES[name]))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_many_classes_are_classified(tmp_path, here, name):
+    assert here(*labelled(tmp_path, CLASSES[name]))["classes"] == sorted(set(CLASSES[name]))
+
+
+@pytest.mark.parametrize("first", [QUANTITIES["prices"], RANDOM.poisson(4, 2000)])
+def test_a_label_in_the_last_column_is_asked_for(tmp_path, here, first):
+    words = labelled(tmp_path, first, np.arange(len(first)) % 3)
+    for model in ([], ["--model", "boosting"]):
+        assert "--label -1" in here(*words, *model, status=2)
+    assert here(*words, "--label", -1)["classes"] == [0, 1, 2]
+    assert here(*words, "--label", 0, "--model", "logistic")["classes"] == sorted(set(first))
+
+
+def test_the_ranks_judge_their_labels_together(tmp_path):
+    data = tmp_path / "data"
+    data.write_text("".join(f"{price} 1:1\n" for price in np.sort(QUANTITIES["prices"])))
+    done = processes.run([*CLI, "train", data, "-n", 2], check=False)
+    found = f"{len(set(QUANTITIES['prices']))} different values in 200 rows"
+    assert done.returncode == 2 and done.stderr.count(found) == 1
+
+
+def test_the_public_quantity_is_refused(here):
+    message = here("train", processes.shared_data("machine.train.libsvm"), status=2)
+    assert "look like a quantity" in message and "--label" in message
+
+
+@pytest.mark.parametrize("option", ["--output", "--checkpoint", "--plot"])
+def test_a_file_that_cannot_grow_is_named(iris, tmp_path, here, option):
+    import matplotlib.figure  # noqa: F401  (it may write its cache of fonts)
+
+    path, before = tmp_path / "result.svg", resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1]))
+    try:
+        message = here("train", iris, "--label", "kind", option, path, status=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert f"File too large: '{path}'" in message and not list(tmp_path.glob(".*"))
+
+
+def test_a_full_standard_output_is_named(tmp_path):
+    (tmp_path / "new").write_text("size,age\n1,9\n")
+    with open("/dev/full", "w") as full:
+        command = [*CLI, "predict", FIXTURES / "model-1.npz", tmp_path / "new"]
+        done = processes.run(command, stdout=full, check=False)
+    assert done.returncode == 2
+    assert done.stderr.endswith("No space left on device: 'standard output'\n")
+
+
+@pytest.mark.footprint
+@pytest.mark.parametrize("model", ["logistic", "sgd", "boosting"])
+def test_one_long_label_takes_no_room_in_other_rows(tmp_path, here, model):
+    data, saved, long = tmp_path / "data", tmp_path / "model", "z" * 1000
+    data.write_text("label,a\n" + "no,0\n" * 10_000 + f"{long},1\n" * 100)
+    words = ["--model", model, "--test", data, "--output", saved, "--json"]
+    here("train", data, *words, "--max-iter", 1)  # for the imports
+    tracemalloc.start()
+    try:
+        report, lines = here("train", data, *words), here("predict", saved, data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert report["accuracy"] == 1 and lines == ["no"] * 10_000 + [long] * 100
+    assert peak < 10e6  # padded, the labels alone take 40 MB
 
 
 RESUMABLE = [

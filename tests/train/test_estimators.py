@@ -241,6 +241,10 @@ def test_a_failed_fit_leaves_the_estimator_as_it_was(name):
     np.testing.assert_array_equal(model.predict(X), expected)
 
 
+def test_sgd_may_start_at_its_optimum():
+    assert not train.SGDClassifier(fit_intercept=False).fit(0 * X, Y).coef_.any()
+
+
 def test_l1_gives_exact_zeros_through_the_server():
     def job(comm):
         own = slice(comm.rank, None, comm.size)

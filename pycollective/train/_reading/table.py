@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 import pycollective as pc
 from pycollective.train._agreement import together
+from pycollective.train._arguments import text_array
 from pycollective.train._parsers import MISSING, ROLES, TableParser
 from pycollective.train._reading.layout import LABEL_NAMES, Layout, sniff
 from pycollective.train._reading.names import Names, decode
@@ -173,5 +174,7 @@ def read_table(comm: pc.Communicator, parts: list[Part], request: Request) -> Sh
     if not request.labelled:
         y = np.full(len(X), np.nan)
     elif request.text_labels or _are_text(comm, share, parser, y):
-        y = np.array(list(Names(parser.vocabulary.names().replace(b'""', b'"'))), str)[numbers]
+        words = list(Names(parser.vocabulary.names().replace(b'""', b'"')))
+        longest = comm.allreduce(max(map(len, words), default=0), "max")
+        y = text_array([*words, " " * longest])[numbers]  # of one dtype on all ranks
     return Shard(X, y, np.ones(len(X)), columns)
