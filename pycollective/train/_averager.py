@@ -11,7 +11,7 @@ from typing import Any
 import pycollective as pc
 from pycollective.train._agreement import agree, together
 from pycollective.train._alone import or_alone
-from pycollective.train._arguments import choice, real, whole
+from pycollective.train._arguments import choice, on_host, real, whole
 from pycollective.train._parameters import Parameters
 
 # A warm-up from a rate of 0, or gradients that accumulate, change nothing for some steps.
@@ -97,7 +97,7 @@ class ParameterAverager:
         change = self._params.read(self._change)
         change -= self._agreed
         steps = self._steps if self._samples else 0
-        changed = self._changed or bool(steps and change.any())
+        changed = self._changed or bool(steps and on_host(change).any())
         abandoned = self._params.abandoned() if steps else []
         change *= self._samples
         counts = int(working), steps, int(changed), len(abandoned)

@@ -66,7 +66,8 @@ def _plain(value: Any) -> Any:
 
 def _is_a_rank() -> bool:
     """Whether this process has a communicator that it shares with others."""
-    return any(issubclass(type(x), pc.Communicator) and x.size > 1 for x in gc.get_objects())
+    found = (x for x in gc.get_objects() if issubclass(type(x), pc.Communicator))
+    return any(getattr(comm, "size", 1) > 1 for comm in found)
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]

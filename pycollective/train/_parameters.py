@@ -11,6 +11,8 @@ import numpy as np
 
 from pycollective.train._arguments import is_cupy
 
+OUR_REFERENCES = 2  # to an array: from our list, and as the argument of sys.getrefcount
+
 
 def _is_tensor(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -58,24 +60,20 @@ class Parameters:
             **{f"params[{i}]": f"{names[i]}{list(p.shape)}" for i, p in enumerate(self._params)},
         }
 
-    def _holders(self) -> list[int]:
-        """How many references to each array there are, beside ours."""
-        ours = next(map(sys.getrefcount, [object()]))
-        return [count - ours for count in map(sys.getrefcount, self._params)]
-
     def watch(self) -> None:
         """Notes the NumPy arrays that own their memory, and that the caller holds apart from the
         list that it passed. A view or a tensor may be our only handle on memory that lives on."""
         self._watched = [
             i
-            for i, holders in enumerate(self._holders())
-            if holders > 1 and type(self._params[i]) is np.ndarray and self._params[i].base is None
+            for i in range(len(self._params))
+            if type(self._params[i]) is np.ndarray
+            and self._params[i].base is None
+            and sys.getrefcount(self._params[i]) > OUR_REFERENCES + 1
         ]
 
     def abandoned(self) -> list[int]:
         """The watched arrays that the caller no longer holds, as after `w = w - step`."""
-        holders = self._holders()
-        return [i for i in self._watched if not holders[i]]
+        return [i for i in self._watched if sys.getrefcount(self._params[i]) <= OUR_REFERENCES]
 
     def zeros(self) -> Any:
         return self._library.zeros(self._places[-1].stop, self._dtype)

@@ -157,7 +157,7 @@ def long_labels(comm):
     names = ["z" * 1000] * 5000 if comm.rank == 2 else ["no", "yes"] * 2500
     tracemalloc.start()
     model = train.LogisticRegression(comm=comm).fit(rows, names)
-    matrix = train.confusion_matrix(pd.Series(names), model.predict(rows), comm)
+    matrix = train.confusion_matrix(pd.Series(names, dtype=object), model.predict(rows), comm)
     score = model.score(rows, names)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
