@@ -12,7 +12,7 @@ from typing import Any
 import pycollective as pc
 from pycollective._bootstrap import launchers
 from pycollective._bootstrap.settings import TRANSPORTS
-from pycollective._cli import bench_report, mpirun, run
+from pycollective._cli import bench_report, mpirun, output, run
 from pycollective._cli.arguments import UsageError, positive
 from pycollective._cli.bench_cases import COLLECTIVES, measure
 from pycollective._errors import enumerate_words
@@ -58,7 +58,7 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError(f"the largest size needs more than this host's {memory >> 30} GiB.")
     if args.plot:
         if not importlib.util.find_spec("matplotlib"):
-            raise UsageError("--plot needs matplotlib: install pycollective's [plot] extra.")
+            raise UsageError("--plot needs matplotlib: pip install matplotlib")
         if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError(f"--plot {args.plot} must end in .png, .svg or .pdf.")
         if not args.plot.parent.is_dir():
@@ -104,13 +104,13 @@ def _measure_all(comm: pc.Communicator, args: argparse.Namespace) -> int:
     speaks = comm.rank == 0 and not args.json
     for name in args.collectives:
         if speaks:
-            print(bench_report.heading(name, report), flush=True)
+            output.line(bench_report.heading(name, report))
         for size in args.sizes:
             rows.append(measure(comm, module, name, size, args.algorithm))
             if speaks:
-                print(bench_report.line(rows[-1]), flush=True)
+                output.line(bench_report.line(rows[-1]))
     if comm.rank == 0 and args.json:
-        print(json.dumps(report, indent=1))
+        output.line(json.dumps(report, indent=1))
     if comm.rank == 0 and args.plot:
         bench_report.plot(report, args.plot)
     return int(any(row["wrong"] for row in rows))

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     configure_data(parser)
     add = parser.add_argument
     add("--columns", metavar="A,B,...", help="the feature columns to use (default: all)")
-    add("--model", choices=train_models.MODELS, default="logistic", help="default: %(default)s")
+    add("--model", choices=train_models.MODELS, help="default: logistic, if the labels are classes")
     add("-n", type=positive, help="the number of ranks (default: the usable cores, up to 8)")
     add("--test", metavar="DATA", nargs="+", help="data to measure the model on")
     add("--output", metavar="MODEL", type=Path, help="where to save the model")
@@ -40,14 +40,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def require_extra() -> None:
     if not all(map(importlib.util.find_spec, ("scipy", "sklearn"))):
-        raise UsageError("this needs scikit-learn: pip install 'pycollective[train]'")
+        raise UsageError("this needs scikit-learn: pip install scikit-learn scipy")
 
 
 def _check(args: argparse.Namespace) -> None:
     require_extra()
+    args.model_given, args.model = bool(args.model), args.model or "logistic"
     args.parameters = train_models.parameters(args)
     if args.plot and not importlib.util.find_spec("matplotlib"):
-        raise UsageError("--plot needs matplotlib: pip install 'pycollective[plot]'")
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--plot {args.plot} must end in .png, .svg or .pdf.")
     taken = {Path(path).resolve() for path in (*args.data, *(args.test or ()))}

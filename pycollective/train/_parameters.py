@@ -11,6 +11,8 @@ import numpy as np
 
 from pycollective.train._arguments import is_cupy
 
+OUR_REFERENCES = 2  # to an array: from our list, and as the argument of sys.getrefcount
+
 
 def _is_tensor(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -57,6 +59,21 @@ class Parameters:
             "len(params)": len(names),
             **{f"params[{i}]": f"{names[i]}{list(p.shape)}" for i, p in enumerate(self._params)},
         }
+
+    def watch(self) -> None:
+        """Notes the NumPy arrays that own their memory, and that the caller holds apart from the
+        list that it passed. A view or a tensor may be our only handle on memory that lives on."""
+        self._watched = [
+            i
+            for i in range(len(self._params))
+            if type(self._params[i]) is np.ndarray
+            and self._params[i].base is None
+            and sys.getrefcount(self._params[i]) > OUR_REFERENCES + 1
+        ]
+
+    def abandoned(self) -> list[int]:
+        """The watched arrays that the caller no longer holds, as after `w = w - step`."""
+        return [i for i in self._watched if sys.getrefcount(self._params[i]) <= OUR_REFERENCES]
 
     def zeros(self) -> Any:
         return self._library.zeros(self._places[-1].stop, self._dtype)
