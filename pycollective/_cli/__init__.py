@@ -1,12 +1,12 @@
 """The `pycollective` command. Each subcommand is a module with `configure` and `main`."""
 
 import argparse
-import os
+import contextlib
 import signal
 import sys
 from collections.abc import Sequence
 
-from pycollective._cli import bench, info, predict, run, train
+from pycollective._cli import bench, info, output, predict, run, train
 from pycollective._cli.arguments import UsageError
 from pycollective._version import VERSION
 
@@ -30,9 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = COMMANDS[args.command].main(args)
     except (UsageError, OSError) as error:
+        with contextlib.suppress(OSError):
+            output.write([])  # which drops what is left, if it cannot be written
+        if isinstance(error, BrokenPipeError):  # as in `| head`
+            return 128 + signal.SIGPIPE
         print(f"pycollective {args.command}: error: {error}", file=sys.stderr)
         return 2
-    except BrokenPipeError:  # as in "| head": end quietly, as other programs do
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
     return status

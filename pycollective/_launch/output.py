@@ -6,13 +6,15 @@ import sys
 import time
 from collections.abc import Callable
 
+from pycollective._errors import writing
+
 PATIENCE_SECONDS = 0.5  # after which a terminal is shown an unfinished line, such as a prompt
 LINE_LIMIT = 1 << 20
 
 
 class LineRelay:
-    def __init__(self, stream: str, prefix: str, broken: Callable[[BrokenPipeError], None]) -> None:
-        """`broken` is called when nobody reads the stream any more."""
+    def __init__(self, stream: str, prefix: str, broken: Callable[[OSError], None]) -> None:
+        """`broken` is called when the stream takes no more: a closed pipe, or a full disk."""
         self._stream, self._prefix, self._broken = stream, prefix.encode(), broken
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._is_terminal = os.isatty(1 if stream == "stdout" else 2)
@@ -42,12 +44,13 @@ class LineRelay:
             self._at_line_start = data.endswith((b"\n", b"\r"))
         stream = getattr(sys, self._stream)  # a notebook or a test may have replaced it
         try:
-            if stream is getattr(sys, f"__{self._stream}__") and stream is not None:
-                stream.flush()
-                stream.buffer.write(data)
-                stream.buffer.flush()
-            elif stream is not None:
-                stream.write(self._decoder.decode(data))
-                stream.flush()
-        except BrokenPipeError as error:
+            with writing("standard output" if self._stream == "stdout" else "standard error"):
+                if stream is getattr(sys, f"__{self._stream}__") and stream is not None:
+                    stream.flush()
+                    stream.buffer.write(data)
+                    stream.buffer.flush()
+                elif stream is not None:
+                    stream.write(self._decoder.decode(data))
+                    stream.flush()
+        except OSError as error:
             self._broken(error)

@@ -43,9 +43,9 @@ class Supervisor:
     """A context manager: on leaving it, no rank and no child of a rank is left."""
 
     def __init__(self, size: int, prefix: bool = False) -> None:
-        streams = "stdout", "stderr"
+        streams, failed = ("stdout", "stderr"), self._output_failed
         self.ranks = [
-            Rank(n, {name: LineRelay(name, f"[{n}] " * prefix, self._unread) for name in streams})
+            Rank(n, {name: LineRelay(name, f"[{n}] " * prefix, failed) for name in streams})
             for n in range(size)
         ]
         self.env = {"PYCOLLECTIVE_SIZE": str(size), "PYCOLLECTIVE_TOKEN": secrets.token_hex(32)}
@@ -53,7 +53,7 @@ class Supervisor:
         self.hosts: list[Host] = []
         self._deadline: float | None = None
         self._interrupted = False
-        self._broken_pipe: BrokenPipeError | None = None
+        self._output_error: OSError | None = None
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -110,16 +110,16 @@ class Supervisor:
         """The job must end, whether or not the ranks heed a signal."""
         self._interrupted = True
 
-    def _unread(self, error: BrokenPipeError) -> None:
-        """The job's output goes to a pipe that has been closed, as by head."""
-        if self._broken_pipe is None:
-            self._broken_pipe = error
+    def _output_failed(self, error: OSError) -> None:
+        """The job's output goes to a full disk, or to a pipe that has been closed, as by head."""
+        if self._output_error is None:
+            self._output_error = error
             self.interrupt()
             self.signal(signal.SIGTERM)
 
     def wait(self) -> Rank | None:
         """Returns when the job has ended: the rank that failed first, or None. If it ended because
-        nobody read its output, this raises BrokenPipeError, as print would."""
+        its output could not be written, this raises that OSError, as print would."""
         while running := self._awaited():
             now = time.monotonic()
             ended = [rank for rank in self.ranks if rank.status is not None]
@@ -143,8 +143,8 @@ class Supervisor:
                 for relay in rank.relays.values():
                     relay.flush()
         self.signal(signal.SIGKILL)
-        if self._broken_pipe:
-            raise self._broken_pipe
+        if self._output_error:
+            raise self._output_error
         return min(
             self._failures(),
             key=lambda rank: (rank.killed, supervisor_link.ECHO in rank.reports, rank.ended),
