@@ -42,7 +42,7 @@ extensions += [
 ]
 extensions += [
     extension(f"_values._{name}", [f"csrc/values/{name}.pyx"], [])
-    for name in ("wire", "keys", "rows")
+    for name in ("wire", "keys", "rows", "aliases")
 ]
 extensions += [
     extension(f"train._{Path(path).stem}", [path], []) for path in sorted(glob("csrc/train/*.pyx"))

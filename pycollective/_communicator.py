@@ -23,6 +23,7 @@ from pycollective._core import Core, Errand
 from pycollective._faults import users_line
 from pycollective._group import Group, derive_identity
 from pycollective._ops import COLLECTIVES, Op
+from pycollective._reductions.whole import Unsplit
 from pycollective._transports import mpi
 from pycollective._values import _keys, arrays, devices, tuples
 from pycollective._values import out as outs
@@ -107,7 +108,7 @@ class Communicator(Core):
         parent, engine = self._group, self._engine
 
         def prepare() -> tuple[Any, int]:
-            _keys.check([color])
+            parent.context.check_keys([color])
             if color != color:
                 raise ValueError("color cannot be NaN, which equals nothing.")
             return color, 0 if key is None else _calls.integer("key", key)
@@ -300,6 +301,8 @@ class Communicator(Core):
             self._engine.refuse(error)
             raise
         result = self._run(codes, words, run)
+        if type(result) is Unsplit:
+            result = self._or_refuse(result.share)
         if out is not None:
             return self._or_refuse(lambda: outs.fill(out, result))
         return result if keeps else None

@@ -13,7 +13,7 @@ from typing import Any
 from pycollective._calls import Call
 from pycollective._errors import OutMismatchError
 from pycollective._transports import nccl
-from pycollective._values import arrays, devices, kind
+from pycollective._values import arrays, devices, kind, subclasses
 from pycollective._values import out as outs
 from pycollective._values.devices import Span, Ticket
 
@@ -22,10 +22,11 @@ _WORDS = kind.named("a GPU array")
 
 def move(comm: Any, call: Call, x: Any, counts: Any, out: Any) -> Any:
     """Any of the four, for any value, once its options are checked."""
-    if devices.is_array(x) and call.collective in ("gather", "allgather"):
+    is_bare = devices.is_array(x) and not subclasses.carries_meaning(x)
+    if is_bare and call.collective in ("gather", "allgather"):
         return _gather(comm, call, x, out)
     sent, shares = x, None
-    if devices.is_array(x) and call.root == comm.rank:
+    if is_bare and call.root == comm.rank:
         with contextlib.suppress(TypeError, ValueError):  # the compiled path refuses it alike
             scatters = call.collective == "scatter"
             shares = arrays.ARRAYS.split(x, comm.size, counts) if scatters else [x]

@@ -3,10 +3,13 @@
 import collections
 import contextlib
 import enum
+import fractions
 import gc
 import pickle
+import operator
 import random
 import sys
+import types
 import weakref
 
 import ml_dtypes
@@ -107,6 +110,102 @@ def test_a_rank_without_pickle_refuses_a_peers():
     pc.run(rank, 2, (free_address(),))
 
 
+def test_what_needs_pickle_is_refused_before_the_call_begins():
+    def rank(comm):
+        for call in (
+            lambda: comm.allreduce({Point(1, 2): 1}),
+            lambda: comm.allreduce({(Color.RED,): np.ones(2)}),
+            lambda: comm.reduce_scatter(dict.fromkeys([*range(50), Color.RED, Point(1, 2)], 1)),
+            lambda: comm.allreduce(fractions.Fraction(1, 3)),
+            lambda: comm.scan((1, fractions.Fraction(1, 3))),
+            lambda: comm.split(Color.RED),
+        ):
+            with pytest.raises(TypeError, match="allow_pickle=False"):
+                call()
+            assert comm.allreduce(1) == 2
+
+    pc.run(rank, 2, allow_pickle=False)
+
+
+def round_trip(x, allow_pickle=True):
+    return _wire.decode(allow_pickle, _wire.encode(allow_pickle, x))
+
+
+def test_a_value_is_the_size_of_one_pickle():
+    parent = types.SimpleNamespace(table=list(range(5000)))
+    nodes = [types.SimpleNamespace(parent=parent, number=i) for i in range(1000)]
+    for x in (nodes, dict(enumerate(nodes)), [(node,) for node in nodes]):
+        assert len(_wire.encode(True, x)) < len(pickle.dumps(x, 5)) + 100
+
+
+@pytest.mark.parametrize("extra", [None, Color.RED, lambda: 0], ids=["plain", "object", "lambda"])
+def test_what_is_held_twice_arrives_once(extra):
+    words = [f"word{i}" for i in range(150)]
+    parts = [[1], {2: 3}, {4}, np.ones(9000), bytearray(9000), "é" * 9000, b"a" * 9000, words]
+    parts += [collections.Counter("a"), pc.Sparse([1], [2]), np.array([[]] * 2 + [1], object)]
+    x = [parts[:], {"again": tuple(parts)}, extra]
+    first, again, _ = round_trip(x, extra is not None)
+    assert_same(first, parts)
+    assert all(map(operator.is_, first, again["again"]))
+    assert len(_wire.encode(True, x)) < len(_wire.encode(True, [parts, extra])) + 200
+
+
+def test_objects_share_with_the_containers_around_them():
+    weights, nodes = np.ones((300, 300)).T, []
+    weights.flags.writeable = False
+    nodes.append(types.SimpleNamespace(siblings=nodes, weights=weights))
+    encoded = _wire.encode(True, {"nodes": nodes, "weights": weights})
+    x = _wire.decode(True, encoded)
+    assert x["nodes"][0].siblings is x["nodes"] and x["nodes"][0].weights is x["weights"]
+    assert np.shares_memory(x["weights"], encoded) and x["weights"].flags.writeable
+    assert len(encoded) < weights.nbytes + 500
+
+
+def test_a_lambda_does_not_make_its_neighbours_go_by_value():
+    code = """
+import pickle
+from pycollective._values import _wire
+class Node: pass
+encoded = _wire.encode(True, [Node(), lambda: 7])
+class Node: pass  # as on another rank
+node, function = _wire.decode(True, encoded)
+assert type(node) is Node and function() == 7
+"""
+    assert run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_threads_share_no_packer():
+    code = """
+import sys
+import pycollective as pc
+sys.setswitchinterval(1e-6)
+def work(comm):
+    with comm.split(comm.rank) as own:
+        for i in range(300):
+            x = [comm.rank, {"call": i}, *range(50)]
+            assert own.broadcast(x) == x
+pc.init().run_threads(work, 4)
+"""
+    assert run([sys.executable, "-c", code], {"MSGPACK_PUREPYTHON": "1"}).returncode == 0
+
+
+def test_quantities_keep_their_units():
+    pytest.importorskip("astropy")
+
+    def rank(comm):
+        from astropy import units
+
+        x = np.ones(2) * (units.m if comm.rank else units.km)
+        for value in (x, x[0], (1, x), {"distance": x}):
+            with pytest.raises(TypeError, match=r"Quantity.*a function.*in a unit"):
+                comm.allreduce(value)
+        assert comm.allreduce({0: x}, operator.add)[0].to_value("m") == pytest.approx([1001] * 2)
+        assert comm.scatter(x).to_value("m").tolist() == [1000]
+        assert [one.unit for one in comm.allgather(x)] == [units.km, units.m]
+
+    pc.run(rank, 2)
+
+
 def test_a_pickles_large_buffers_are_not_copied_on_arrival():
     encoded = _wire.encode(True, Point(np.ones(100_000), 0))
     assert np.shares_memory(_wire.decode(True, encoded).x, encoded)
@@ -131,7 +230,10 @@ def test_nesting_is_limited():
     loop += [loop, loop]
     for _ in range(200_000):  # Python 3.14 pickles as deep as the stack allows
         deep = Point(deep, 0)
-    for x in (loop, deep):
+    tall = shared = [[[]]]
+    for _ in range(197):
+        tall = [tall]
+    for x in (loop, deep, [shared, tall]):
         with pytest.raises(ValueError, match="nested"):
             _wire.encode(True, x)
 

@@ -68,7 +68,7 @@ cdef uint64_t stable_hash(key, int depth) except? 0:
         return 3
     if isinstance(key, tuple):
         if depth >= NESTING_LIMIT:
-            raise ValueError(f"This key is nested more than {NESTING_LIMIT} levels deep.")
+            raise ValueError(f"This key is nested more than {NESTING_LIMIT} levels deep, counting its dict.")
         for item in key:
             digest = mix(digest + 1) ^ stable_hash(item, depth + 1)
         return mix(digest)
@@ -83,10 +83,26 @@ def owner(key, int size):
     return owner_of(stable_hash(key, 0), size)
 
 
+cdef int note_odd_types(key, dict odd) except -1:
+    kind = type(key)
+    if kind is tuple:
+        for item in <tuple>key:
+            note_odd_types(item, odd)
+    elif not (kind is str or kind is int or kind is float or kind is bool or key is None):
+        odd[kind if not isinstance(key, np.generic) or key.itemsize else None] = key
+        if isinstance(key, tuple):
+            note_odd_types(tuple(key), odd)
+    return 0
+
+
 def check(keys):
+    """Returns a key, or a part of one, of each type that may need pickle."""
+    cdef dict odd = {}
     for key in keys:
         if type(key) is not str and type(key) is not int:
-            stable_hash(key, 0)
+            stable_hash(key, 1)  # its dict is the first level
+            note_odd_types(key, odd)
+    return list(odd.values())
 
 
 def split_by_owner(list keys, int size):

@@ -1,21 +1,26 @@
 """Any value to bytes and back, with exact types.
 
-    | length of the description (8 bytes) | description, as msgpack | padding | buffers, each aligned |
+    | length of the description, and a flag (8 bytes) | description, as msgpack | padding | buffers, each aligned |
 
 In the description, None, bools, ints, floats, strs and short bytes stand for themselves. Everything
 else is a list whose last item is a tag. Array data and other large buffers lie out of band, and are
-decoded as views. What has no tag of its own is pickled, with protocol 5.
+decoded as views. What the value holds twice is described once, and referred to by number after that.
+
+If any part has no tag of its own, the whole value is one pickle, with protocol 5, so that its parts
+still share what they did. Only its arrays are described, and lie out of band as before.
 """
 
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
 import importlib
+import io
 import pickle
 from collections import Counter, OrderedDict, defaultdict
 
@@ -23,7 +28,8 @@ import msgpack
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from pycollective._ops import NESTING_LIMIT, Bundle
+from pycollective._ops import Bundle
+from pycollective._values import attributes
 from pycollective._values.devices import Ticket
 from pycollective._values.libraries import LIBRARIES, library_for
 from pycollective._values.sparse import Sparse
@@ -36,31 +42,37 @@ cdef extern from "Python.h":
 
 cnp.import_array()
 
+include "identity.pxi"
+include "pickling.pxi"
+
 cdef enum:
     LIST, BUNDLE, TUPLE, SET, FROZENSET, DICT, COUNTER, ORDERED_DICT, DEFAULTDICT
     BIG_INT, COMPLEX, BYTES, BYTEARRAY, RANGE, SLICE, ARRAY, OBJECT_ARRAY, SCALAR, SPARSE, PICKLE
     WORDS  # a long list of short ASCII strs, such as a vocabulary: their lengths, then their text
     FOREIGN  # an array, and the code of the library that it belongs to
     TICKET
+    BUFFER  # of a pickle
+    LONG_ATOM  # a str or bytes, in a list so that it can be shared
+    SHARED  # follows a description and its number
+    REFERENCE  # to such a number
 
 cdef enum:
     ALIGNMENT = 64
     IN_BAND_BYTES = 1 << 16
     MANY_WORDS = 100
+    LONG_TEXT = 256  # what is shorter costs less to repeat than to look up, as does a short tuple
+    SHORT_TUPLE = 8
+    KEPT_PACKER_BYTES = 1 << 20
     PyBUF_READ = 0x100
 
-cdef int LIMIT = NESTING_LIMIT
+cdef uint64_t ENTANGLED = 1ULL << 63
 cdef tuple FACTORIES = (None, int, float, list, set, dict, str, Counter)
 cdef dict SEQUENCE_TAGS = {tuple: TUPLE, set: SET, frozenset: FROZENSET}
-cdef dict MAPPING_TAGS = {dict: DICT, Counter: COUNTER, OrderedDict: ORDERED_DICT}
+cdef dict MAPPING_TAGS = {Counter: COUNTER, OrderedDict: ORDERED_DICT}
 cdef type ndarray = np.ndarray
 cdef object unpackb = msgpack.unpackb
-# Packing runs no Python code, so threads can share this.
-cdef object pack = msgpack.Packer().pack
-
-
-def too_deep():
-    return ValueError(f"This value is nested more than {LIMIT} levels deep, or contains itself.")
+# A call takes a Packer out while it packs, so no other thread and no signal handler can meet it.
+cdef list idle_packers = []
 
 
 cdef inline size_t aligned(size_t size) noexcept nogil:
@@ -69,12 +81,23 @@ cdef inline size_t aligned(size_t size) noexcept nogil:
 
 cdef inline bint is_atom(x) except -1:
     cdef int overflow = 0
-    if type(x) is str or type(x) is float or x is None or type(x) is bool:
+    if type(x) is str:
+        return PyUnicode_GET_LENGTH(x) < LONG_TEXT
+    if type(x) is float or x is None or type(x) is bool:
         return True
     if type(x) is int:
         PyLong_AsLongLongAndOverflow(x, &overflow)
         return not overflow
-    return type(x) is bytes and len(<bytes>x) < IN_BAND_BYTES
+    return type(x) is bytes and len(<bytes>x) < LONG_TEXT
+
+
+cdef inline bint is_short_tuple(x) except -1:
+    if type(x) is not tuple or len(<tuple>x) > SHORT_TUPLE:
+        return False
+    for item in <tuple>x:
+        if not is_atom(item):
+            return False
+    return True
 
 
 cdef object join_words(list words):
@@ -132,11 +155,25 @@ cdef object find_dtype(name):
 
 
 @cython.final
+@cython.freelist(16)
+cdef class Met:
+    """An object that the value may hold again."""
+
+    cdef object x  # which keeps its id from being used again
+    cdef list lowered  # None until it is whole
+    cdef int height, number
+
+
+@cython.final
 @cython.freelist(4)
 cdef class Encoder:
     cdef list buffers
     cdef size_t size
     cdef bint allow_pickle
+    cdef dict met  # by id
+    cdef int deepest, shared
+    cdef list objects  # those that need pickle
+    cdef list apart  # what lies out of band, each followed by its description
 
     cdef list out_of_band(self, buffer):
         cdef size_t size = memoryview(buffer).nbytes
@@ -147,41 +184,81 @@ cdef class Encoder:
         self.size += aligned(size)
         return place
 
+    cdef list keep_apart(self, x, list lowered):
+        if self.apart is None:
+            self.apart = []
+        self.apart.append(x)
+        self.apart.append(lowered)
+        return lowered
+
+    cdef inline int reach(self, int depth) except -1:
+        if depth > LIMIT:
+            raise too_deep()
+        self.deepest = max(self.deepest, depth)
+        return 0
+
     cdef list lower_all(self, list items, int depth, int tag):
         """Takes `items` over."""
         cdef Py_ssize_t i
-        if depth > LIMIT:
-            raise too_deep()
+        self.reach(depth)
         for i in range(len(items)):
-            if not is_atom(items[i]):
+            if is_atom(items[i]):
+                continue
+            if may_recur(PyList_GET_ITEM(items, i)) and not is_short_tuple(items[i]):
+                items[i] = self.lower_once(items[i], depth)
+            else:
                 items[i] = self.lower(items[i], depth)
         items.append(tag)
         return items
+
+    cdef list lower_once(self, x, int depth):
+        cdef int outer = self.deepest
+        cdef Met new = Met.__new__(Met)
+        if self.met is None:
+            self.met = {}
+        cdef Met met = self.met.setdefault(address(x), new)
+        if met is new:
+            met.x, self.deepest = x, depth
+            met.lowered = self.lower(x, depth)
+            met.height, self.deepest = self.deepest - depth, max(self.deepest, outer)
+            return met.lowered
+        if met.lowered is None:
+            raise too_deep()
+        self.reach(depth + met.height)
+        if not met.number:
+            met.number = self.shared = self.shared + 1
+            met.lowered += (met.number, SHARED)
+        return [met.number, REFERENCE]
 
     cdef object lower(self, x, int depth):
         if is_atom(x):
             return x
         kind = type(x)
         if kind is list:
-            if len(x) >= MANY_WORDS and depth < LIMIT and (words := join_words(x)) is not None:
-                return [*self.out_of_band(words), len(x), WORDS]
+            if len(x) >= MANY_WORDS and (words := join_words(x)) is not None:
+                self.reach(depth + 1)
+                return self.keep_apart(x, [*self.out_of_band(words), len(x), WORDS])
             return self.lower_all(list(x), depth + 1, LIST)
+        if kind is dict:
+            return self.lower_all([*x, *x.values()], depth + 1, DICT)
         if kind is Bundle:
             return self.lower_all(list(x), depth, BUNDLE)
         if kind in SEQUENCE_TAGS:
             return self.lower_all(list(x), depth + 1, SEQUENCE_TAGS[kind])
         if kind in MAPPING_TAGS:
-            return self.lower_all([*x, *x.values()], depth + 1, MAPPING_TAGS[kind])
+            return self.lower_all([*x, *x.values(), x.__dict__ or None], depth + 1, MAPPING_TAGS[kind])
         if kind is defaultdict and x.default_factory in FACTORIES:
             return self.lower_all([*x, *x.values(), FACTORIES.index(x.default_factory)], depth + 1, DEFAULTDICT)
         if kind is ndarray or kind is np.memmap or isinstance(x, np.generic):
-            return self.lower_array(x, depth)
+            return self.lower_array(x, x, depth, 0)
         if kind is int:
             return [x.to_bytes(x.bit_length() // 8 + 1, "little", signed=True), BIG_INT]
         if kind is complex:
             return [x.real, x.imag, COMPLEX]
+        if kind is str or kind is bytes and len(x) < IN_BAND_BYTES:
+            return [x, LONG_ATOM]
         if kind is bytes or kind is bytearray:
-            return [*self.out_of_band(x), BYTES if kind is bytes else BYTEARRAY]
+            return self.keep_apart(x, [*self.out_of_band(x), BYTES if kind is bytes else BYTEARRAY])
         if kind is range or kind is slice:
             return self.lower_all([x.start, x.stop, x.step], depth + 1, RANGE if kind is range else SLICE)
         if kind is Sparse:
@@ -190,40 +267,63 @@ cdef class Encoder:
             return self.lower_all([np.empty(0, x.dtype), x.shape, x.longest], depth, TICKET)
         library = library_for(kind)
         if library is not None and library.is_plain(x):
-            return [self.lower_array(library.to_host(x), depth), library.code, FOREIGN]
-        return self.lower_by_pickle(x)
+            return self.lower_array(x, library.to_host(x), depth, library.code)
+        return self.leave_to_pickle(x)
 
-    cdef list lower_array(self, x, int depth):
-        array = np.asarray(x)
+    cdef list lower_array(self, x, host, int depth, int library):
+        array = np.asarray(host)
         if array.dtype == object:
-            return self.lower_all([*array.flat, *array.shape, array.ndim], depth + 1, OBJECT_ARRAY)
+            items = list(array.flat)  # a second reference, as views share the array's one
+            return self.lower_all([*items, *array.shape, array.ndim], depth + 1, OBJECT_ARRAY)
         name = name_dtype(array.dtype)
         if name is None:
-            return self.lower_by_pickle(x)
+            return self.leave_to_pickle(x)
+        if type(name) is not str:
+            name = self.lower(name, 0)
         if isinstance(x, np.generic):
-            return [self.lower(name, 0), array.tobytes(), SCALAR]
+            return [name, array.tobytes(), SCALAR]
         raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return [self.lower(name, 0), *self.out_of_band(raw), *array.shape, ARRAY]
+        lowered = [name, *self.out_of_band(raw), *array.shape, ARRAY]
+        return self.keep_apart(x, [lowered, library, FOREIGN] if library else lowered)
 
-    cdef list lower_by_pickle(self, x):
-        name = type(x).__qualname__
+    cdef list leave_to_pickle(self, x):
         if not self.allow_pickle:
             raise TypeError(
-                f"A {name} can only be sent by pickle, and this communicator has allow_pickle=False. "
-                "Send numbers, strings, bytes, arrays, and lists, tuples, sets and dicts of those.")
-        buffers = []
+                f"A {type(x).__qualname__} can only be sent by pickle, and this communicator has "
+                "allow_pickle=False. Send numbers, strings, bytes, arrays, and lists, tuples, sets and "
+                "dicts of those.")
+        if self.objects is None:
+            self.objects = []
+        self.objects.append(x)
+        return []
+
+    cdef int leave_tensors_to_their_objects(self) except -1:
+        """A model's own parameter must arrive as one, even if a list beside the model holds it."""
+        tensors = [x for x in self.apart[::2] if library_for(type(x))]
+        reached = by_value().reached_from(self.objects) if tensors else ()
+        if any([address(x) in reached for x in tensors]):
+            others = [x for x in self.apart[::2] if address(x) not in reached]
+            self.buffers, self.size, self.apart = None, 0, []
+            for x in others:
+                self.lower(x, 0)
+        return 0
+
+    cdef list lower_by_pickle(self, x):
+        """All of `x`, once `lower` has been through it."""
+        cdef list buffers = [], lowered = []
+        cdef dict numbers = {}
         try:
-            try:  # by reference if possible, so that the receiver gets its own class
-                data = pickle.dumps(x, 5, buffer_callback=buffers.append)
-            except (pickle.PicklingError, AttributeError):
-                buffers.clear()
-                data = importlib.import_module("cloudpickle").dumps(x, 5, buffers.append)
+            if self.apart is not None:
+                self.leave_tensors_to_their_objects()
+                numbers = {address(one): i for i, one in enumerate(self.apart[::2])}
+                lowered = self.apart[1::2]
+            data = dump(list(x) if type(x) is Bundle else x, self.objects, numbers, buffers)
         except Exception as error:
-            if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
-                raise ValueError(f"This {name} is nested too deeply to pickle.") from None
-            raise TypeError(f"A {name} cannot be sent, as it cannot be pickled: {error}") from error
-        places = [n for buffer in buffers for n in self.out_of_band(buffer.raw())]
-        return [*self.out_of_band(data), *places, PICKLE]
+            raise unpicklable(x, self.objects, error) from error
+        for buffer in buffers:
+            lowered.append([*self.out_of_band(buffer.raw()), BUFFER])
+        lowered += (data if len(data) < IN_BAND_BYTES else [*self.out_of_band(data), BUFFER], len(buffers), PICKLE)
+        return lowered
 
 
 cdef size_t write(char *target, source) except? 0:
@@ -238,30 +338,43 @@ cdef size_t write(char *target, source) except? 0:
     return aligned(size)
 
 
+cdef bytes describe(lowered):
+    cdef bytes description
+    packer = idle_packers.pop() if idle_packers else msgpack.Packer()
+    try:
+        description = packer.pack(lowered)
+    except UnicodeEncodeError:
+        return msgpack.packb(lowered, unicode_errors="surrogatepass")
+    if len(description) <= KEPT_PACKER_BYTES:
+        idle_packers.append(packer)
+    return description
+
+
 def encode(bint allow_pickle, x):
     """A new uint8 array."""
-    global pack
     cdef Encoder encoder = Encoder.__new__(Encoder)
     encoder.allow_pickle = allow_pickle
     lowered = encoder.lower(x, 0)
-    cdef bytes description
-    try:
-        description = pack(lowered)
-    except UnicodeEncodeError:
-        description = msgpack.packb(lowered, unicode_errors="surrogatepass")
+    if encoder.objects is not None:
+        lowered = encoder.lower_by_pickle(x)
+    cdef bytes description = describe(lowered)
     cdef uint64_t length = len(description)
-    if length > 1 << 20:
-        pack = msgpack.Packer().pack  # which lets go of the old one's buffer
+    cdef uint64_t first_word = length | (ENTANGLED if encoder.shared or encoder.objects is not None else 0)
     cdef size_t at = 8 + length if encoder.buffers is None else aligned(8 + length)
     cdef cnp.npy_intp size = at + encoder.size
     encoded = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
     cdef char *data = cnp.PyArray_BYTES(encoded)
-    memcpy(data, &length, 8)
+    memcpy(data, &first_word, 8)
     memcpy(data + 8, <const char *>description, length)
     memset(data + 8 + length, 0, at - 8 - length)
     for buffer in encoder.buffers or ():
         at += write(data + at, buffer)
     return encoded
+
+
+def is_entangled(cnp.ndarray encoded not None):
+    """Might the parts of this value share something, so that they should travel together?"""
+    return encoded[:8].view(np.uint64).item() & ENTANGLED != 0
 
 
 cdef dict pair_up(list items):
@@ -274,6 +387,7 @@ cdef dict pair_up(list items):
 cdef class Decoder:
     cdef object encoded
     cdef size_t start
+    cdef dict shared
     cdef bint allow_pickle
 
     cdef object buffer_at(self, offset, size):
@@ -283,9 +397,17 @@ cdef class Decoder:
         return view
 
     cdef object lift(self, list items):
-        """msgpack has bounded the depth of this recursion."""
+        """msgpack has bounded the depth of this recursion: a description is SHARED once at most."""
         cdef Py_ssize_t i
         cdef int tag = items.pop()
+        if tag == SHARED:
+            number = items.pop()
+            if items[len(items) - 1] == SHARED:
+                raise ValueError("A peer sent a value that points outside itself.")
+            if self.shared is None:
+                self.shared = {}
+            value = self.shared[number] = self.lift(items)
+            return value
         for i in range(len(items)):
             if type(items[i]) is list:
                 items[i] = self.lift(items[i])
@@ -297,6 +419,12 @@ cdef class Decoder:
             return pair_up(items)
         if tag == ARRAY:
             return self.buffer_at(items[1], items[2]).view(find_dtype(items[0])).reshape(items[3:])
+        if tag == REFERENCE:
+            return self.shared[items[0]]
+        if tag == LONG_ATOM:
+            return items[0]
+        if tag == BUFFER:
+            return self.buffer_at(items[0], items[1])
         if tag == WORDS:
             return part_words(self.buffer_at(items[0], items[1]), items[2])
         if tag == SCALAR:
@@ -304,7 +432,9 @@ cdef class Decoder:
         if tag == SET or tag == FROZENSET:
             return set(items) if tag == SET else frozenset(items)
         if tag == COUNTER or tag == ORDERED_DICT:
-            return (Counter if tag == COUNTER else OrderedDict)(pair_up(items))
+            own = items.pop()
+            value = (Counter if tag == COUNTER else OrderedDict)(pair_up(items))
+            return value if own is None else attributes.assign(value, own)
         if tag == DEFAULTDICT:
             return defaultdict(FACTORIES[items.pop()], pair_up(items))
         if tag == BIG_INT:
@@ -322,11 +452,11 @@ cdef class Decoder:
             return self.lift_by_pickle(items)
         return {COMPLEX: complex, RANGE: range, SLICE: slice, SPARSE: Sparse}[tag](*items)
 
-    cdef object lift_by_pickle(self, list places):
+    cdef object lift_by_pickle(self, list items):
         if not self.allow_pickle:
             raise TypeError("A peer sent a pickled value, but this rank has allow_pickle=False.")
-        data, *buffers = [self.buffer_at(offset, size) for offset, size in zip(places[::2], places[1::2])]
-        return pickle.loads(data, buffers=buffers)
+        count, data = items.pop(), items.pop()
+        return load(data, items[: len(items) - count], items[len(items) - count :])
 
 
 def decode(bint allow_pickle, cnp.ndarray encoded not None):
@@ -335,6 +465,7 @@ def decode(bint allow_pickle, cnp.ndarray encoded not None):
     cdef char *data = cnp.PyArray_BYTES(encoded)
     if size >= 8:
         memcpy(&length, data, 8)
+        length &= ~ENTANGLED
     if size < 8 or length > size - 8:
         raise ValueError("A peer sent a value that is cut short.")
     lowered = unpackb(PyMemoryView_FromMemory(data + 8, length, PyBUF_READ), unicode_errors="surrogatepass")

@@ -11,8 +11,9 @@ from pycollective._calls import Call
 from pycollective._ops import ELEMENTWISE_OPS, UNIVERSAL_OPS, Op, Word
 from pycollective._reductions import device, dicts, elementwise, sparse, whole
 from pycollective._reductions.context import Context
-from pycollective._values import arrays, devices, kind, tuples
+from pycollective._values import _aliases, arrays, devices, kind, tuples
 from pycollective._values.dicts import DICTS
+from pycollective._values.numbers import NUMBERS
 from pycollective._values.sparse import SPARSE
 
 Prepared = tuple[list[int], Callable[[], Any]]  # the signature's words, and what runs the call
@@ -29,6 +30,8 @@ def prepare(context: Context, call: Call, x: Any, op: Op, counts: Any, out: Any)
 
 
 def _prepare(context: Context, call: Call, x: Any, op: Op, counts: Any, out: Any) -> Prepared:
+    if not isinstance(x, dict) or call.lossy:  # most dicts hold only numbers, and need no walk
+        _aliases.check(x, call.op not in UNIVERSAL_OPS)
     if call.lossy:
         elementwise.check_lossy(call, x)
     if isinstance(x, dict):
@@ -58,6 +61,8 @@ def _prepare_leaves(context: Context, call: Call, x: Any, out: Any) -> Callable[
         elif devices.is_array(leaf):
             others[i] = device.prepare(context, call, leaf, own)
         else:
+            if leaf_kind is NUMBERS and type(leaf) not in (int, float):
+                context.engine.pack(leaf)  # a Fraction, say, which may have to be refused
             fused.append(i)
     run_fused = elementwise.prepare(context, call, [leaves[i] for i in fused])
 
@@ -76,8 +81,10 @@ def _prepare_scatter(
     size, universal = context.engine.size, call.op in UNIVERSAL_OPS
     if kind.kind_of(x) is not arrays.ARRAYS:
         items = kind.kind_of(x).split(x, size, counts)
-        for item in () if universal else items:
-            kind.check(item, call.op)
+        for item in items:
+            _aliases.check(item, not universal)
+            if not universal:
+                kind.check(item, call.op)
         words: list[int] = [Word.ANY] if universal else tuples.TUPLES.describe(items, call.op)
         return words, whole.prepare_items(context, call, items, op)
 

@@ -2,6 +2,7 @@
 
 - a few numbers on every rank ride in the headers, and that is all;
 - arrays under the same keys on every rank are reduced as a tuple is;
+- objects that may share parts, which a result could keep, go along a schedule, all together;
 - anything else goes by a layout, which is kept, so that the same keys are not sent again.
 """
 
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycollective._calls import Call
-from pycollective._ops import ELEMENTWISE_OPS, UNIVERSAL_OPS, Op
+from pycollective._ops import ELEMENTWISE_OPS, UNIVERSAL_OPS, Bundle, Op
 from pycollective._reductions import device, elementwise, whole
 from pycollective._reductions.context import Context
 from pycollective._reductions.layout import Layout
-from pycollective._values import _columns, _keys, devices, dicts, libraries
+from pycollective._values import _aliases, _columns, _keys, attributes, devices, dicts, libraries
 from pycollective._values.dicts import DICTS, Dict
 
 FEW_KEYS = 32
@@ -24,19 +25,25 @@ KEPT_LAYOUTS = 8
 KEPT_KEYS = 1 << 22  # over all ranks and layouts; the latest layout is kept whatever its size
 KEPT_UNUSED_KEYS = 1 << 19  # in layouts that have served only once, beside the latest two
 
+_WITH_ATTRIBUTES = "+"
 _NUMBER_OPS = ("sum", "prod", "min", "max", "mean", *UNIVERSAL_OPS)
 
 
 class _Input(NamedTuple):
-    x: Dict
+    flavour: str
+    empty: Dict  # of the caller's type
     items: Dict  # numbers, our own copies of the values, or with a digest the caller's arrays
     keys: list[Any]
     column: Any = None  # the values, if they are known to be numbers of one type
     digest: bytes | None = None
+    reduce_arrays: Callable[[], list[Any]] = list  # for when all ranks have this digest
+    together: bool = False  # dealing the values out to owners would copy what they share
 
 
 def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict | None]:
     items = x if type(x) is dict else dict(x)
+    flavour, empty = ("", {}) if x is items else (_flavour(x), dicts.empty_like(x))
+    context.check_keys(items)
     takes_numbers = call.op in _NUMBER_OPS
     if (
         len(items) <= FEW_KEYS
@@ -44,18 +51,25 @@ def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict 
         and _columns.holds_numbers(items)
         and not call.forced
     ):
-        _keys.check(items)
-        return lambda: _reduce_few(context, call, x, items, op)
-    own = _Input(x, items, list(items), _columns.column_of(items))
-    _keys.check(own.keys)
+        return lambda: _reduce_few(context, call, flavour, empty, items, op)
+    own = _Input(flavour, empty, items, list(items), _columns.column_of(items))
     if isinstance(own.column, list) or not takes_numbers:
-        if call.op not in UNIVERSAL_OPS:
-            DICTS.check(items, call.op, 0)
-        if (digest := _digest(call, items)) is None:
-            values = context.clone(list(items.values()))
-            items = whole.ready(dict(zip(items, values, strict=True)), call.op)
-        own = own._replace(items=items, column=None, digest=digest)
+        own = _prepare_values(context, call, own)
     return lambda: _reduce(context, call, own, op)
+
+
+def _prepare_values(context: Context, call: Call, own: _Input) -> _Input:
+    _aliases.check(own.items, call.op not in UNIVERSAL_OPS)
+    if call.op not in UNIVERSAL_OPS:
+        DICTS.check(own.items, call.op, 0)
+    values = list(own.items.values())
+    if digest := _digest(call, own.items):
+        run = _prepare_arrays(context, call, values)
+        return own._replace(column=None, digest=digest, reduce_arrays=run)
+    values, entangled = context.operands(values, call.op)
+    items = whole.ready(dict(zip(own.keys, values, strict=True)), call.op)
+    together = entangled and call.op not in ELEMENTWISE_OPS and call.collective != "reduce_scatter"
+    return own._replace(items=items, column=None, together=together)
 
 
 def _digest(call: Call, items: Dict) -> bytes | None:
@@ -73,29 +87,34 @@ def _digest(call: Call, items: Dict) -> bytes | None:
 
 
 def _flavour(x: Dict) -> str:
-    return "" if type(x) is dict else type(x).__qualname__
+    return type(x).__qualname__ + _WITH_ATTRIBUTES * bool(attributes.of(x))
 
 
-def _empty_result(context: Context, x: Dict, flavours: list[str]) -> Dict:
-    """All ranks return the type of the first one that has more than a plain dict."""
+def _empty_result(context: Context, empty: Dict, flavours: list[str]) -> Dict:
+    """All ranks return the type of the first one that has more than a plain dict. Unless they all
+    have attributes of their own, they take those of the first of that type that has any."""
     if len(set(flavours)) == 1:
-        return dicts.empty_like(x)
-    first = next(rank for rank, flavour in enumerate(flavours) if flavour)
-    own = dicts.empty_like(x) if first == context.engine.rank else None
-    empty: Dict = context.engine.allgather(own, keep_own=True)[first]
+        return empty
+    flavour = next(filter(None, flavours))
+    richer = flavour + _WITH_ATTRIBUTES
+    first = flavours.index(richer if richer in flavours else flavour)
+    own = empty if first == context.engine.rank else None
+    empty = context.engine.allgather(own, keep_own=True)[first]
     return empty
 
 
-def _reduce_few(context: Context, call: Call, x: Dict, items: Dict, op: Op) -> Dict | None:
-    """A header here is the dict itself, or a tuple of its flavour and itself."""
+def _reduce_few(
+    context: Context, call: Call, flavour: str, empty: Dict, items: Dict, op: Op
+) -> Dict | None:
+    """A header here is the dict itself, or a pair of its flavour and itself."""
     engine = context.engine
-    headers = engine.allgather(items if x is items else (_flavour(x), items), True)
-    empty: Dict = {}
+    headers = engine.allgather(Bundle([flavour, items]) if flavour else items, True)
     if set(map(type, headers)) != {dict}:
-        if list in map(type, headers):
-            return _reduce(context, call, _Input(x, items, list(items)), op, again=True)
-        empty = _empty_result(context, x, [h[0] if type(h) is tuple else "" for h in headers])
-        headers = [h[1] if type(h) is tuple else h for h in headers]
+        if tuple in map(type, headers):
+            own = _Input(flavour, empty, items, list(items))
+            return _reduce(context, call, own, op, again=True)
+        empty = _empty_result(context, empty, ["" if type(h) is dict else h[0] for h in headers])
+        headers = [h if type(h) is dict else h[1] for h in headers]
     headers[engine.rank] = items.copy()
     total = headers[0]
     for other in headers[1 : context.contributors(call)]:
@@ -108,26 +127,32 @@ def _reduce_few(context: Context, call: Call, x: Dict, items: Dict, op: Op) -> D
 
 
 def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = False) -> Dict | None:
-    engine, (x, items, keys, column, digest) = context.engine, own
+    engine, items, keys, column, digest = (
+        context.engine,
+        own.items,
+        own.keys,
+        own.column,
+        own.digest,
+    )
     known = [
         number
         for number, layout in context.layouts.items()
         if layout.use == (call.collective, call.root) and _keys.same(layout.own, keys)
     ]
-    header = [_flavour(x), len(keys), known, digest]
+    header = own.flavour, len(keys), known, digest, own.together
     headers = engine.allgather(header, True)
-    if not again and set(map(type, headers)) != {list}:  # some ranks had expected to be done by now
+    if not again and set(map(type, headers)) != {tuple}:  # some had expected to be done by now
         headers = engine.allgather(header, True)
-    flavours, counts, all_known, digests = map(list, zip(*headers, strict=True))
-    empty = _empty_result(context, x, flavours)
+    flavours, counts, all_known, digests, together = map(list, zip(*headers, strict=True))
+    empty = _empty_result(context, own.empty, flavours)
 
     result: Dict | None
     if digest and len(set(digests)) == 1:
-        result = dict(zip(keys, _reduce_arrays(context, call, list(items.values())), strict=True))
+        result = dict(zip(keys, own.reduce_arrays(), strict=True))
     else:
         if digest:
             items = whole.ready({key: context.clone(one) for key, one in items.items()}, call.op)
-        if context.needs_schedule(call):
+        if context.needs_schedule(call) or (engine.size > 2 and any(together)):
             scatters = call.collective == "reduce_scatter"
             shares = DICTS.split(items, engine.size, None) if scatters else [items.copy()]
             result = whole.run(context, call, dict(enumerate(shares)), op)
@@ -139,10 +164,10 @@ def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = Fal
     return None if result is None else dicts.filled(empty, result)
 
 
-def _reduce_arrays(context: Context, call: Call, values: list[Any]) -> list[Any]:
+def _prepare_arrays(context: Context, call: Call, values: list[Any]) -> Callable[[], list[Any]]:
     if devices.is_array(values[0]):
-        return [device.prepare(context, call, value, None)() for value in values]
-    return elementwise.prepare(context, call, [(value, None) for value in values])()
+        return lambda: [device.prepare(context, call, value, None)() for value in values]
+    return elementwise.prepare(context, call, [(value, None) for value in values])
 
 
 def _layout(

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from pycollective._calls import Call
 from pycollective._executor import run_on_values
-from pycollective._ops import Op
+from pycollective._ops import Bundle, Op
 from pycollective._reductions.context import Context
 from pycollective._values import kind, numbers
 
@@ -37,19 +37,32 @@ def run(context: Context, call: Call, held: dict[int, Any], op: Op) -> Any:
     return finish(result, call, context.contributors(call))
 
 
+class Unsplit(NamedTuple):
+    """A result that every rank has whole. Only now can it be seen whether it can be split."""
+
+    share: Callable[[], Any]
+
+
+def _own(context: Context, call: Call, x: Any) -> Any:
+    if not isinstance(x, dict | tuple):
+        return ready(context.clone(x), call.op)
+    (own,), _ = context.operands(Bundle([x]), call.op)
+    return ready(own, call.op)
+
+
 def prepare(context: Context, call: Call, x: Any, op: Op, counts: Any = None) -> Callable[[], Any]:
-    held = {0: ready(context.clone(x), call.op)}
+    held = {0: _own(context, call, x)}
     if call.collective != "reduce_scatter":
         return lambda: run(context, call, held, op)
 
-    def run_and_split() -> Any:
-        result = run(context, call._replace(collective="allreduce", algorithm=None), held, op)
+    def share(result: Any) -> Any:
         shares = kind.kind_of(result).split(result, context.engine.size, counts)
         return context.clone(shares[context.engine.rank])
 
-    return run_and_split
+    everywhere = call._replace(collective="allreduce", algorithm=None)
+    return lambda: Unsplit(functools.partial(share, run(context, everywhere, held, op)))
 
 
 def prepare_items(context: Context, call: Call, items: list[Any], op: Op) -> Callable[[], Any]:
-    held = {rank: ready(context.clone(item), call.op) for rank, item in enumerate(items)}
+    held = {rank: _own(context, call, item) for rank, item in enumerate(items)}
     return lambda: run(context, call, held, op)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pycollective._core import dtype_code
 from pycollective._errors import MismatchError
 from pycollective._ops import BITWISE_OPS, DTYPES, ELEMENTWISE_OPS, Word
-from pycollective._values import devices, libraries
+from pycollective._values import attributes, devices, libraries, subclasses
 from pycollective._values.kind import Kind, named, refusal, register, spell, unchanged
 from pycollective._values.libraries import layout, like, to_host
 
@@ -88,16 +88,24 @@ def require_rows(x: Array) -> None:
         raise TypeError("A 0-d array has no axis 0 to split or join on. Pass x.reshape(1).")
 
 
+def _with_attributes(rows: Any, x: Any) -> Any:
+    """Some rows of a subclass, with those attributes that slicing has not handed on."""
+    if library := libraries.library_of(rows):
+        rows = library.compact(rows)
+    same = type(rows) is type(x)
+    return attributes.assign(rows, attributes.of(x) | attributes.of(rows)) if same else rows
+
+
 class Arrays(Kind):
     label = "an array"
 
     def claims(self, cls: type) -> bool:
-        if libraries.library_for(cls):
-            return True
-        return issubclass(cls, np.ndarray) and not issubclass(cls, np.ma.MaskedArray)
+        return issubclass(cls, np.ndarray) or libraries.library_for(cls) is not None
 
     def check(self, x: Array, op: str, depth: int) -> None:
         dtype = layout(x).dtype
+        if subclasses.carries_meaning(x):
+            raise refusal(op, f"a {type(x).__name__}", (), subclasses.hint(x))
         if op == "concat":
             return require_rows(x)
         if op not in ops_for(dtype):
@@ -117,6 +125,7 @@ class Arrays(Kind):
             raise MismatchError(f"one rank passed {label(a)} and another {label(b)}.")
         if op == "concat":
             return like(a, np.concatenate([left, right], dtype=left.dtype))
+        left = left if left.flags.writeable else left.copy()
         with np.errstate(all="ignore"):
             UFUNCS[op](left, right, out=left)
         return like(a, left)
@@ -134,6 +143,8 @@ class Arrays(Kind):
         layout(x)  # which refuses what is not dense
         require_rows(x)
         starts = row_starts(len(x), size, counts)
+        if subclasses.carries_meaning(x):
+            return [_with_attributes(x[start:end], x) for start, end in itertools.pairwise(starts)]
         rows = x if libraries.library_of(x) else np.asarray(x)
         return [rows[start:end] for start, end in itertools.pairwise(starts)]
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from pycollective._values import libraries
+from pycollective._values import libraries, subclasses
 from pycollective._values.libraries import Array, Layout
 
 CHUNK_BYTES = 4 << 20
@@ -190,7 +190,7 @@ class DeviceArrays(libraries.Library):
         return issubclass(cls, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
     def is_plain(self, x: Any) -> bool:
-        return True
+        return not subclasses.carries_meaning(x)
 
     def layout(self, x: Any) -> Layout:
         return Layout(x.dtype, x.shape)

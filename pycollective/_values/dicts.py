@@ -3,29 +3,37 @@
 import copy
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from pycollective._errors import MismatchError
 from pycollective._ops import Op
-from pycollective._values import _columns, _keys, kind
+from pycollective._values import _columns, _keys, attributes, kind
 
 Dict = dict[Any, Any]
 
 
 def empty_like(x: Dict) -> Dict:
-    if type(x) in (dict, Counter, OrderedDict):
-        return type(x)()
+    """Of the same type, with copies of its attributes."""
+    if type(x) is dict:
+        return {}
     if type(x) is defaultdict:
         return defaultdict(x.default_factory)
-    empty = copy.copy(x)
-    empty.clear()
+    if type(x) in (Counter, OrderedDict) and not vars(x):
+        return type(x)()
+    empty: Dict = type(x)() if type(x) in (Counter, OrderedDict) else copy.copy(x)
+    attributes.carry_over(x, empty).clear()
     return empty
 
 
 def filled(empty: Dict, items: Dict) -> Dict:
     if type(empty) is dict:
         return items
-    empty.update(items)
+    if isinstance(type(empty).__setitem__, FunctionType):  # which dict.update would go past
+        for key, value in items.items():
+            empty[key] = value
+    else:
+        empty.update(items)
     return empty
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pycollective._errors import MismatchError, enumerate_words
 from pycollective._ops import NESTING_LIMIT, Op, Word
+from pycollective._values import subclasses
 
 
 class Kind:
@@ -120,8 +121,7 @@ def _hint(x: object) -> str:
     for prefix, hint in (
         ("pandas", " Pass x.to_numpy() to combine by position, or x.to_dict() by label."),
         ("scipy.sparse", " Pass x.toarray(), or a pc.Sparse."),
-        ("numpy.ma", " Pass x.filled(value), to say what masked elements count as."),
     ):
         if module.startswith(prefix):
             return hint
-    return ""
+    return subclasses.hint(x)

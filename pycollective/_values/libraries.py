@@ -38,6 +38,10 @@ class Library:
         """Takes `array` over. The result is on the device of `like`, or else on the current one."""
         raise NotImplementedError
 
+    def compact(self, view: Any) -> Any:
+        """`view` in a form whose pickle holds only its own elements."""
+        return view
+
     def check_out(self, out: Any) -> None:
         """Raises unless `out` can be written to."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pycollective._errors import OutMismatchError
-from pycollective._values import arrays, devices, libraries
+from pycollective._values import arrays, devices, libraries, subclasses
 from pycollective._values.kind import kind_of
 from pycollective._values.numbers import NUMBERS
 from pycollective._values.tuples import like
@@ -19,6 +19,11 @@ def check(out: Any) -> None:
             check(item)
     elif out is not None and kind_of(out) is not arrays.ARRAYS:
         raise TypeError(f"out must be an array or a tuple of arrays, not {type(out).__name__}.")
+    elif subclasses.carries_meaning(out):
+        raise TypeError(
+            f"out cannot be a {type(out).__name__}, as only its elements would be written, and not "
+            "what they mean. Pass a plain array, or take the value that the call returns."
+        )
     elif library := libraries.library_of(out):
         library.check_out(out)
     elif out is not None and not out.flags.writeable:
@@ -49,6 +54,7 @@ def check_fit(
 def _as_array(value: Any) -> arrays.Array:
     if kind_of(value) not in (arrays.ARRAYS, NUMBERS):
         raise TypeError(f"out= holds arrays, but the result is a {type(value).__name__}.")
+    subclasses.require_bare(value, "out=")
     return np.asarray(libraries.to_host(value))
 
 
@@ -67,6 +73,7 @@ def fill(out: Any, value: Any) -> Any:
         items = [fill(*pair) for pair in zip(out, value, strict=True)]
         return out if all(a is b for a, b in zip(items, out, strict=True)) else like(value, items)
     if devices.is_array(out) and devices.is_array(value):
+        subclasses.require_bare(value, "out=")
         check_fit(out, value.dtype, value.shape, OutMismatchError)
         devices.copy(out, value)
         return out

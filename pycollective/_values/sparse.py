@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from pycollective._core import sum_kernel
 from pycollective._errors import MismatchError
 from pycollective._ops import Word
-from pycollective._values import _rows, arrays, kind
+from pycollective._values import _rows, arrays, kind, subclasses
 
 
 class Sparse:
@@ -22,7 +22,8 @@ class Sparse:
     __slots__ = ("_indices", "_values")
 
     def __init__(self, indices: ArrayLike, values: ArrayLike) -> None:
-        indices, values = np.asarray(indices), np.asarray(values)
+        indices = subclasses.as_bare_array(indices, "A Sparse")
+        values = subclasses.as_bare_array(values, "A Sparse")
         if indices.size and indices.dtype.kind not in "iu":
             raise TypeError(f"indices must be integers that fit int64, not {indices.dtype}.")
         if indices.ndim != 1 or values.shape[:1] != indices.shape:

@@ -92,6 +92,9 @@ class Tensors(libraries.Library):
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name))
 
+    def compact(self, view: Any) -> Any:
+        return view.detach().clone()
+
     def check_out(self, out: Any) -> None:
         self._dtype(out)
         if out.is_conj() or out.is_neg():

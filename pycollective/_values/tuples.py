@@ -1,16 +1,28 @@
 """Tuples, which are reduced by position."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pycollective._errors import MismatchError
 from pycollective._ops import Word
-from pycollective._values import kind
+from pycollective._values import attributes, kind
 
 
 def like(x: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
-    """A namedtuple stays one."""
-    rebuilt: tuple[Any, ...] = getattr(type(x), "_make", tuple)(items)
+    """A subclass stays one, with its attributes."""
+    cls, plain = type(x), tuple(items)
+    if cls is tuple:
+        return plain
+    rebuilt: tuple[Any, ...]
+    try:
+        rebuilt = tuple.__new__(cls, plain)
+    except TypeError:  # a class written in C, such as torch.Size, which may not take these items
+        with contextlib.suppress(TypeError):
+            return cls(plain)
+        return plain
+    if cls.__dictoffset__:
+        attributes.carry_over(x, rebuilt)
     return rebuilt
 
 

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from pycollective._values import libraries
+from pycollective._values import libraries, subclasses
 from pycollective._values.tensors import TENSORS
 
 
 def _views(x: Any, out: Any) -> tuple[Any, Any]:
+    if subclasses.carries_meaning(x) or subclasses.carries_meaning(out):
+        raise TypeError
     view = TENSORS.to_host(x) if libraries.library_of(x) is TENSORS else x
     if libraries.library_of(out) is not TENSORS:
         return view, out

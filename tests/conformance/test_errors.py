@@ -1,3 +1,4 @@
+import collections
 import threading
 
 import numpy as np
@@ -10,6 +11,23 @@ X = np.ones(4)
 
 def nested(depth):
     return [nested(depth - 1)] if depth else 0
+
+
+def key(depth):
+    return (key(depth - 1),) if depth else 0
+
+
+class Frozen(dict):
+    def clear(self):
+        raise TypeError("It is frozen.")
+
+
+def local_key():
+    class Key(str):
+        def __reduce__(self):
+            raise TypeError("no")
+
+    return Key("a")
 
 
 REFUSALS = [
@@ -49,6 +67,19 @@ REFUSALS = [
     (lambda c: c.allreduce({1: threading.Lock()}, "first"), TypeError, "cannot be pickled"),
     (lambda c: c.allgather(nested(201)), ValueError, "more than 200 levels"),
     (lambda c: c.split([]), TypeError, "list"),
+    (lambda c: c.split(key(200)), ValueError, "more than 200 levels"),
+    (lambda c: c.allreduce({key(200): 1}), ValueError, "more than 200 levels"),
+    (lambda c: c.allreduce(({key(200): X},)), ValueError, "more than 200 levels"),
+    (lambda c: c.scan({key(200): [1]}, "first"), ValueError, "more than 200 levels"),
+    (lambda c: c.allreduce({1: {key(199): 1}}), ValueError, "more than 200 levels"),
+    (lambda c: c.allreduce({(1, local_key()): 1}), TypeError, "cannot be pickled"),
+    (lambda c: c.allreduce(Frozen(a=1)), TypeError, "frozen"),
+    (lambda c: c.reduce_scatter(X, "concat", counts=[9] * c.size), ValueError, "add up"),
+    (
+        lambda c: c.reduce_scatter(np.array(["a"]), lambda a, b: a, counts=[2] * c.size),
+        ValueError,
+        "add up",
+    ),
 ]
 
 
@@ -64,6 +95,10 @@ def test_the_deepest_value_allowed(comm):
     for _ in range(200):
         deep = {"in": deep}
     assert comm.allreduce(deep, "max") == comm.broadcast(deep) == deep
+    for make in (dict, collections.Counter):
+        for others in (0, 50):
+            x = make(dict.fromkeys([key(199), *range(others)], 1))
+            assert comm.allreduce(x, "max") == comm.scan(x, "max") == x
 
 
 def raised_by(comm, call):

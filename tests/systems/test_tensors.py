@@ -74,6 +74,22 @@ def oddities(comm, torch, lib):
     assert comm.allreduce(1) == comm.size
 
 
+def state_dicts(comm, torch):
+    """BatchNorm reads its version from _metadata as it loads."""
+    state = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).state_dict()
+    for result in (
+        comm.broadcast(state),
+        comm.allgather({"model": state})[-1]["model"],
+        comm.scatter(state),
+        comm.allreduce(state, "mean"),
+        comm.allreduce((state, 1))[0],
+        comm.allreduce({"model": state})["model"],
+        comm.scan(state, "first"),
+        comm.reduce_scatter(state),
+    ):
+        assert result._metadata == state._metadata and result._metadata["1"] == {"version": 2}
+
+
 def copies(comm, torch):
     """NumPy reports its allocations to tracemalloc, and every copy would be one."""
     for dtype in (torch.float32, torch.bfloat16):
@@ -130,6 +146,7 @@ def job(comm):
     assert tensor.equal(torch.arange(3))
     averaging(comm, torch)
     copies(comm, torch)
+    state_dicts(comm, torch)
     oddities(comm, torch, library(torch))
     arrays_job.run_all(comm, library(torch))
 
@@ -137,3 +154,37 @@ def job(comm):
 @pytest.mark.parametrize(("size", "transport"), [(2, "shm"), (3, "tcp")])
 def test_tensors(size, transport):
     pc.run(job, size, transport=transport, allow_pickle=False, timeout=120)
+
+
+def with_pickle(comm):
+    import torch
+
+    class Scaled(torch.Tensor):
+        pass
+
+    x, plain = torch.ones(4).as_subclass(Scaled), torch.ones(4)
+    assert comm.allreduce(x).tolist() == [comm.size] * 4
+    x.scale = 0.5
+    for call in (
+        lambda: comm.allreduce(x),
+        lambda: comm.allreduce((x, 1.0)),
+        lambda: comm.scan({"w": x}),
+        lambda: comm.reduce_scatter(x),
+        lambda: comm.allreduce(plain, out=x),
+        lambda: comm.broadcast(x, out=plain),
+        lambda: pc.Sparse(range(4), x),
+    ):
+        with pytest.raises(TypeError, match="Scaled"):
+            call()
+    assert comm.broadcast(x).scale == comm.scatter(x).scale == 0.5
+
+    model, other = torch.nn.Linear(2, 2), torch.nn.Parameter(plain)
+    model, weight, other, again = comm.broadcast([model, model.weight, other, other])
+    assert weight is model.weight and type(weight) is torch.nn.Parameter
+    assert other is again and other.equal(plain) and not other.requires_grad
+    tied = comm.allreduce({"a": plain, "b": plain, "n": 1})
+    assert tied["a"].tolist() == tied["b"].tolist() == [comm.size] * 4
+
+
+def test_subclasses_and_models():
+    pc.run(with_pickle, 2, timeout=120)

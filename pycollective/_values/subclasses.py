@@ -1,0 +1,78 @@
+"""Which subclasses of an array are more than their elements, as one with units or a mask is."""
+
+import functools
+import sys
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from pycollective._values import attributes
+
+# What a class can have without a say in what its elements mean, beside ordinary methods.
+_INCIDENTAL = {
+    "__module__", "__doc__", "__dict__", "__weakref__", "__slots__", "__slotnames__",
+    "__annotations__", "__firstlineno__", "__static_attributes__", "__orig_bases__",
+    "__parameters__", "__new__", "__init__", "__repr__", "__str__", "__array_finalize__",
+    "__array_priority__",
+}  # fmt: skip
+
+
+@functools.lru_cache(maxsize=256)
+def _standard_base(cls: type) -> type:
+    """The nearest of NumPy's, torch's and CuPy's own classes that hold only elements."""
+    standard: list[type] = [np.ndarray, np.memmap, np.matrix, np.recarray]
+    if torch := sys.modules.get("torch"):
+        standard += [torch.Tensor, torch.nn.Parameter]
+    if cupy := sys.modules.get("cupy"):
+        standard.append(cupy.ndarray)
+    return next((base for base in cls.__mro__ if base in standard), cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _adds_meaning(cls: type) -> bool:
+    added = (base for base in cls.__mro__ if base not in _standard_base(cls).__mro__)
+    return any(
+        name.startswith("__") or not isinstance(member, FunctionType | classmethod | staticmethod)
+        for base in added
+        for name, member in vars(base).items()
+        if name not in _INCIDENTAL
+    )
+
+
+def carries_meaning(x: Any) -> bool:
+    """For an array of any library. What is not an array is its own standard base."""
+    cls: type = type(x)
+    return _standard_base(cls) is not cls and (_adds_meaning(cls) or bool(attributes.of(x)))
+
+
+def hint(x: Any) -> str:
+    """How to get at the bare elements, or "" if `x` is not known to be more than those."""
+    if isinstance(x, np.ma.MaskedArray):
+        return " Pass x.filled(value), to say what masked elements count as."
+    if hasattr(type(x), "unit") or hasattr(type(x), "units") or "units" in attributes.of(x):
+        return " Pass its bare numbers, in a unit that all ranks agree on."
+    return " Pass its bare elements, if they mean the same on all ranks." * carries_meaning(x)
+
+
+def require_bare(x: Any, needs: str) -> None:
+    """`needs` names what would keep only the elements of `x`."""
+    if carries_meaning(x):
+        raise TypeError(
+            f"{needs} would keep only the elements of a {type(x).__name__}, and lose what they "
+            f"mean.{hint(x)}"
+        )
+
+
+def as_bare_array(x: Any, needs: str) -> np.ndarray[Any, Any]:
+    """np.asarray, unless that would lose units, a mask or the like."""
+    if type(x) is np.ndarray:
+        return x
+    array, level = np.asarray(x), [x]
+    for _ in range(array.ndim + 1):
+        for one in {type(item): item for item in level}.values():
+            require_bare(one, needs)
+            if hasattr(one, "__array__") and (how := hint(one)):
+                raise TypeError(f"{needs} would lose the units of a {type(one).__name__}.{how}")
+        level = [item for row in level if isinstance(row, list | tuple) for item in row]
+    return array
