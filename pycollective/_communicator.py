@@ -108,7 +108,7 @@ class Communicator(Core):
         parent, engine = self._group, self._engine
 
         def prepare() -> tuple[Any, int]:
-            parent.context.check_keys([color])
+            engine.pack(_keys.check([color]))
             if color != color:
                 raise ValueError("color cannot be NaN, which equals nothing.")
             return color, 0 if key is None else _calls.integer("key", key)

@@ -5,8 +5,8 @@ import contextlib
 import enum
 import fractions
 import gc
-import pickle
 import operator
+import pickle
 import random
 import sys
 import types

@@ -17,6 +17,8 @@ include "hashing.pxi"
 cdef extern from *:
     void __builtin_prefetch(const void *address) nogil
 
+cdef int LIMIT = NESTING_LIMIT
+
 cdef enum:
     AHEAD = 16  # probes whose cache misses overlap
 
@@ -67,7 +69,7 @@ cdef uint64_t stable_hash(key, int depth) except? 0:
     if key is None:
         return 3
     if isinstance(key, tuple):
-        if depth >= NESTING_LIMIT:
+        if depth >= LIMIT:
             raise ValueError(f"This key is nested more than {NESTING_LIMIT} levels deep, counting its dict.")
         for item in key:
             digest = mix(digest + 1) ^ stable_hash(item, depth + 1)
@@ -83,26 +85,27 @@ def owner(key, int size):
     return owner_of(stable_hash(key, 0), size)
 
 
-cdef int note_odd_types(key, dict odd) except -1:
+cdef int check_key(key, int depth, dict odd) except -1:
     kind = type(key)
-    if kind is tuple:
-        for item in <tuple>key:
-            note_odd_types(item, odd)
-    elif not (kind is str or kind is int or kind is float or kind is bool or key is None):
+    if kind is str or kind is int or kind is float or kind is bool or key is None:
+        return 0
+    if kind is not tuple or depth >= LIMIT:
+        stable_hash(key, depth)
         odd[kind if not isinstance(key, np.generic) or key.itemsize else None] = key
-        if isinstance(key, tuple):
-            note_odd_types(tuple(key), odd)
+    if isinstance(key, tuple):
+        for item in <tuple>key:
+            check_key(item, depth + 1, odd)
     return 0
 
 
 def check(keys):
-    """Returns a key, or a part of one, of each type that may need pickle."""
-    cdef dict odd = {}
+    """Returns a key, or a part of one, of each type that may need pickle; or None."""
+    cdef dict odd = None
     for key in keys:
         if type(key) is not str and type(key) is not int:
-            stable_hash(key, 1)  # its dict is the first level
-            note_odd_types(key, odd)
-    return list(odd.values())
+            odd = {} if odd is None else odd
+            check_key(key, 1, odd)  # its dict is the first level
+    return list(odd.values()) if odd else None
 
 
 def split_by_owner(list keys, int size):

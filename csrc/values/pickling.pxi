@@ -43,7 +43,7 @@ cdef bytes dump(x, list objects, dict apart, list buffers):
         buffers.clear()
         file = BytesIO()
         pickler = by_value().Pickler(file, 5, buffers.append)
-        pickler.apart, pickler.named = apart, by_value().with_names(objects)
+        pickler.apart, pickler.objects = apart, objects
         pickler.dump(x)
     return file.getvalue()
 

@@ -71,8 +71,8 @@ cdef dict SEQUENCE_TAGS = {tuple: TUPLE, set: SET, frozenset: FROZENSET}
 cdef dict MAPPING_TAGS = {Counter: COUNTER, OrderedDict: ORDERED_DICT}
 cdef type ndarray = np.ndarray
 cdef object unpackb = msgpack.unpackb
-# A call takes a Packer out while it packs, so no other thread and no signal handler can meet it.
-cdef list idle_packers = []
+# A call takes this Packer away while it packs, so no other thread and no signal handler can meet it.
+cdef object idle_pack = None
 
 
 cdef inline size_t aligned(size_t size) noexcept nogil:
@@ -219,7 +219,8 @@ cdef class Encoder:
         cdef Met met = self.met.setdefault(address(x), new)
         if met is new:
             met.x, self.deepest = x, depth
-            met.lowered = self.lower(x, depth)
+            lowered = self.lower(x, depth)
+            met.lowered = lowered if type(lowered) is list else [lowered, LONG_ATOM]
             met.height, self.deepest = self.deepest - depth, max(self.deepest, outer)
             return met.lowered
         if met.lowered is None:
@@ -256,7 +257,7 @@ cdef class Encoder:
         if kind is complex:
             return [x.real, x.imag, COMPLEX]
         if kind is str or kind is bytes and len(x) < IN_BAND_BYTES:
-            return [x, LONG_ATOM]
+            return x
         if kind is bytes or kind is bytearray:
             return self.keep_apart(x, [*self.out_of_band(x), BYTES if kind is bytes else BYTEARRAY])
         if kind is range or kind is slice:
@@ -299,7 +300,7 @@ cdef class Encoder:
 
     cdef int leave_tensors_to_their_objects(self) except -1:
         """A model's own parameter must arrive as one, even if a list beside the model holds it."""
-        tensors = [x for x in self.apart[::2] if library_for(type(x))]
+        tensors = [x for x in self.apart[::2] if type(x) is not ndarray and library_for(type(x))]
         reached = by_value().reached_from(self.objects) if tensors else ()
         if any([address(x) in reached for x in tensors]):
             others = [x for x in self.apart[::2] if address(x) not in reached]
@@ -317,7 +318,7 @@ cdef class Encoder:
                 self.leave_tensors_to_their_objects()
                 numbers = {address(one): i for i, one in enumerate(self.apart[::2])}
                 lowered = self.apart[1::2]
-            data = dump(list(x) if type(x) is Bundle else x, self.objects, numbers, buffers)
+            data = dump(x, self.objects, numbers, buffers)
         except Exception as error:
             raise unpicklable(x, self.objects, error) from error
         for buffer in buffers:
@@ -339,24 +340,27 @@ cdef size_t write(char *target, source) except? 0:
 
 
 cdef bytes describe(lowered):
+    global idle_pack
     cdef bytes description
-    packer = idle_packers.pop() if idle_packers else msgpack.Packer()
+    pack, idle_pack = idle_pack, None
+    if pack is None:
+        pack = msgpack.Packer().pack
     try:
-        description = packer.pack(lowered)
+        description = pack(lowered)
     except UnicodeEncodeError:
         return msgpack.packb(lowered, unicode_errors="surrogatepass")
     if len(description) <= KEPT_PACKER_BYTES:
-        idle_packers.append(packer)
+        idle_pack = pack
     return description
 
 
-def encode(bint allow_pickle, x):
-    """A new uint8 array."""
+def encode(bint allow_pickle, x, items_depth=None):
+    """A new uint8 array. With `items_depth` it is of list(x), whose items count as that deep."""
     cdef Encoder encoder = Encoder.__new__(Encoder)
     encoder.allow_pickle = allow_pickle
-    lowered = encoder.lower(x, 0)
+    lowered = encoder.lower(x, 0) if items_depth is None else encoder.lower_all(list(x), items_depth, LIST)
     if encoder.objects is not None:
-        lowered = encoder.lower_by_pickle(x)
+        lowered = encoder.lower_by_pickle(list(x) if items_depth is not None or type(x) is Bundle else x)
     cdef bytes description = describe(lowered)
     cdef uint64_t length = len(description)
     cdef uint64_t first_word = length | (ENTANGLED if encoder.shared or encoder.objects is not None else 0)
@@ -374,7 +378,9 @@ def encode(bint allow_pickle, x):
 
 def is_entangled(cnp.ndarray encoded not None):
     """Might the parts of this value share something, so that they should travel together?"""
-    return encoded[:8].view(np.uint64).item() & ENTANGLED != 0
+    cdef uint64_t first_word = 0
+    memcpy(&first_word, cnp.PyArray_BYTES(encoded), min(8, cnp.PyArray_NBYTES(encoded)))
+    return first_word & ENTANGLED != 0
 
 
 cdef dict pair_up(list items):

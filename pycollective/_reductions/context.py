@@ -1,6 +1,6 @@
 """What the reductions of one communicator work with, and keep between calls."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from pycollective._calls import Call
 from pycollective._core import Engine
 from pycollective._selection import Selector
 from pycollective._transports.nccl import Nccl
-from pycollective._values import _aliases, _keys, _wire
+from pycollective._values import _aliases, _wire
 
 
 @dataclass
@@ -24,17 +24,12 @@ class Context:
         """A deep copy, made as a peer would receive it; so this also proves that it can be sent."""
         return self.engine.unpack(self.engine.pack(x))
 
-    def operands(self, values: list[Any], op: str) -> tuple[list[Any], bool]:
+    def operands(self, values: Collection[Any], op: str, depth: int) -> tuple[list[Any], bool]:
         """Clones, of which `op` may change each in place; and whether they might share anything."""
         support: Any = self.engine.support
-        encoded = support.encode(values)
-        values, entangled = support.decode(encoded), _wire.is_entangled(encoded)
-        return _aliases.separate(values, op, self.clone) if entangled else values, entangled
-
-    def check_keys(self, keys: Iterable[Any]) -> None:
-        """Raises here, and not halfway through the call, if one is no key or cannot be sent."""
-        if odd := _keys.check(keys):
-            self.engine.pack(odd)
+        encoded = support.encode(values, depth)
+        clones, entangled = support.decode(encoded), _wire.is_entangled(encoded)
+        return _aliases.separate(clones, op, self.clone) if entangled else clones, entangled
 
     def keeps_result(self, call: Call) -> bool:
         return call.collective != "reduce" or call.root == self.engine.rank

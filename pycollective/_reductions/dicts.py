@@ -43,7 +43,9 @@ class _Input(NamedTuple):
 def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict | None]:
     items = x if type(x) is dict else dict(x)
     flavour, empty = ("", {}) if x is items else (_flavour(x), dicts.empty_like(x))
-    context.check_keys(items)
+    keys = list(items)
+    if odd := _keys.check(keys):
+        context.engine.pack(odd)  # so that it is refused here, and not halfway through the call
     takes_numbers = call.op in _NUMBER_OPS
     if (
         len(items) <= FEW_KEYS
@@ -52,8 +54,9 @@ def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict 
         and not call.forced
     ):
         return lambda: _reduce_few(context, call, flavour, empty, items, op)
-    own = _Input(flavour, empty, items, list(items), _columns.column_of(items))
+    own = _Input(flavour, empty, items, keys, _columns.column_of(items))
     if isinstance(own.column, list) or not takes_numbers:
+        own = own._replace(column=None)  # whose references would make each value seem shared
         own = _prepare_values(context, call, own)
     return lambda: _reduce(context, call, own, op)
 
@@ -62,14 +65,13 @@ def _prepare_values(context: Context, call: Call, own: _Input) -> _Input:
     _aliases.check(own.items, call.op not in UNIVERSAL_OPS)
     if call.op not in UNIVERSAL_OPS:
         DICTS.check(own.items, call.op, 0)
-    values = list(own.items.values())
     if digest := _digest(call, own.items):
-        run = _prepare_arrays(context, call, values)
-        return own._replace(column=None, digest=digest, reduce_arrays=run)
-    values, entangled = context.operands(values, call.op)
+        run = _prepare_arrays(context, call, list(own.items.values()))
+        return own._replace(digest=digest, reduce_arrays=run)
+    values, entangled = context.operands(own.items.values(), call.op, 1)
     items = whole.ready(dict(zip(own.keys, values, strict=True)), call.op)
     together = entangled and call.op not in ELEMENTWISE_OPS and call.collective != "reduce_scatter"
-    return own._replace(items=items, column=None, together=together)
+    return own._replace(items=items, together=together)
 
 
 def _digest(call: Call, items: Dict) -> bytes | None:
@@ -87,7 +89,7 @@ def _digest(call: Call, items: Dict) -> bytes | None:
 
 
 def _flavour(x: Dict) -> str:
-    return type(x).__qualname__ + _WITH_ATTRIBUTES * bool(attributes.of(x))
+    return type(x).__qualname__ + _WITH_ATTRIBUTES * attributes.has_any(x)
 
 
 def _empty_result(context: Context, empty: Dict, flavours: list[str]) -> Dict:
@@ -99,8 +101,8 @@ def _empty_result(context: Context, empty: Dict, flavours: list[str]) -> Dict:
     richer = flavour + _WITH_ATTRIBUTES
     first = flavours.index(richer if richer in flavours else flavour)
     own = empty if first == context.engine.rank else None
-    empty = context.engine.allgather(own, keep_own=True)[first]
-    return empty
+    theirs: Dict = context.engine.allgather(own, keep_own=True)[first]
+    return theirs
 
 
 def _reduce_few(

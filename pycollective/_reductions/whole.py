@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pycollective._calls import Call
 from pycollective._executor import run_on_values
-from pycollective._ops import Bundle, Op
+from pycollective._ops import UNIVERSAL_OPS, Op
 from pycollective._reductions.context import Context
 from pycollective._values import kind, numbers
 
@@ -44,9 +44,9 @@ class Unsplit(NamedTuple):
 
 
 def _own(context: Context, call: Call, x: Any) -> Any:
-    if not isinstance(x, dict | tuple):
+    if not (isinstance(x, dict) or (isinstance(x, tuple) and call.op not in UNIVERSAL_OPS)):
         return ready(context.clone(x), call.op)
-    (own,), _ = context.operands(Bundle([x]), call.op)
+    (own,), _ = context.operands([x], call.op, 0)
     return ready(own, call.op)
 
 

@@ -64,6 +64,8 @@ def label(x: Any) -> str:
 
 
 def describe_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> list[int]:
+    if dtype.type is np.record:  # as a recarray's elements arrive
+        dtype = np.dtype((np.void, dtype))
     code = dtype_code(native(dtype))
     return [*([code] if code >= 0 else [len(DTYPES), *spell(str(dtype))]), len(shape), *shape]
 
@@ -100,7 +102,7 @@ class Arrays(Kind):
     label = "an array"
 
     def claims(self, cls: type) -> bool:
-        return issubclass(cls, np.ndarray) or libraries.library_for(cls) is not None
+        return bool(libraries.library_for(cls)) or issubclass(cls, np.ndarray)
 
     def check(self, x: Array, op: str, depth: int) -> None:
         dtype = layout(x).dtype

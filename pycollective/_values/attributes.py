@@ -34,6 +34,11 @@ def of(x: Any) -> dict[str, Any]:
     return found
 
 
+def has_any(x: Any) -> bool:
+    cls: type = type(x)
+    return bool((cls.__dictoffset__ and x.__dict__) or (_slots(cls) and of(x)))
+
+
 def assign(x: Any, attributes: dict[str, Any]) -> Any:
     """Returns `x`. It goes past the class's __setattr__, as pickle does."""
     cls: type = type(x)

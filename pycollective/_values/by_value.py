@@ -1,12 +1,13 @@
 """Pickling what has no name to go by, such as a lambda. It is imported on first use."""
 
-import contextlib
+import functools
 import io
-import pickle
+import sys
 from types import FunctionType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from pycollective._values import attributes, libraries
 
@@ -30,28 +31,30 @@ def reached_from(objects: list[Any]) -> dict[int, Any]:
     return survey.found
 
 
-def with_names(objects: list[Any]) -> set[int]:
-    """The ids of the classes and functions in `objects` that can go by name."""
-    named = set()
-    for key, x in reached_from(objects).items():
-        if isinstance(x, type | FunctionType):
-            with contextlib.suppress(pickle.PicklingError, AttributeError):
-                pickle.dumps(x, 5)
-                named.add(key)
-    return named
+def _is_named_in_main(x: Any) -> bool:
+    found: Any = sys.modules["__main__"]
+    for name in x.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is x
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle would send the main script's classes by value too, and the receiver would then
-    not know them for its own."""
+    not know them for its own. Here that is only so for those that only a lambda, say, refers to."""
 
-    named: set[int]
+    objects: list[Any]
     apart: dict[int, int]
+
+    @functools.cached_property
+    def reached(self) -> dict[int, Any]:
+        return reached_from(self.objects)
 
     def persistent_id(self, x: Any) -> int | None:
         return self.apart.get(id(x))
 
     def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, type | FunctionType):
-            return NotImplemented if id(x) in self.named else super().reducer_override(x)
-        return attributes.reduce(x)
+        if not isinstance(x, (type, FunctionType)):
+            return attributes.reduce(x) if isinstance(x, (dict, np.ndarray)) else NotImplemented
+        if x.__module__ == "__main__" and _is_named_in_main(x) and id(x) in self.reached:
+            return NotImplemented
+        return super().reducer_override(x)

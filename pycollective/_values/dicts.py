@@ -1,6 +1,5 @@
 """Dicts, which are merged by key."""
 
-import copy
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from types import FunctionType
@@ -21,7 +20,8 @@ def empty_like(x: Dict) -> Dict:
         return defaultdict(x.default_factory)
     if type(x) in (Counter, OrderedDict) and not vars(x):
         return type(x)()
-    empty: Dict = type(x)() if type(x) in (Counter, OrderedDict) else copy.copy(x)
+    recipe: Any = x.__reduce_ex__(5)  # copy.copy would fill it while it shares our attributes
+    empty: Dict = recipe[0](*recipe[1])
     attributes.carry_over(x, empty).clear()
     return empty
 

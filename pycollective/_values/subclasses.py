@@ -16,6 +16,7 @@ _INCIDENTAL = {
     "__parameters__", "__new__", "__init__", "__repr__", "__str__", "__array_finalize__",
     "__array_priority__",
 }  # fmt: skip
+_NUMBERS = {bool, int, float, complex, *np.sctypeDict.values()}
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,7 +44,7 @@ def _adds_meaning(cls: type) -> bool:
 def carries_meaning(x: Any) -> bool:
     """For an array of any library. What is not an array is its own standard base."""
     cls: type = type(x)
-    return _standard_base(cls) is not cls and (_adds_meaning(cls) or bool(attributes.of(x)))
+    return _standard_base(cls) is not cls and (_adds_meaning(cls) or attributes.has_any(x))
 
 
 def hint(x: Any) -> str:
@@ -55,24 +56,28 @@ def hint(x: Any) -> str:
     return " Pass its bare elements, if they mean the same on all ranks." * carries_meaning(x)
 
 
+def _loss(x: Any, needs: str, how: str) -> TypeError:
+    name = type(x).__name__
+    return TypeError(f"{needs} would keep only the elements of a {name}, not what they mean.{how}")
+
+
 def require_bare(x: Any, needs: str) -> None:
     """`needs` names what would keep only the elements of `x`."""
     if carries_meaning(x):
-        raise TypeError(
-            f"{needs} would keep only the elements of a {type(x).__name__}, and lose what they "
-            f"mean.{hint(x)}"
-        )
+        raise _loss(x, needs, hint(x))
 
 
 def as_bare_array(x: Any, needs: str) -> np.ndarray[Any, Any]:
     """np.asarray, unless that would lose units, a mask or the like."""
     if type(x) is np.ndarray:
         return x
-    array, level = np.asarray(x), [x]
-    for _ in range(array.ndim + 1):
-        for one in {type(item): item for item in level}.values():
-            require_bare(one, needs)
-            if hasattr(one, "__array__") and (how := hint(one)):
-                raise TypeError(f"{needs} would lose the units of a {type(one).__name__}.{how}")
-        level = [item for row in level if isinstance(row, list | tuple) for item in row]
-    return array
+    _require_bare_throughout(x, needs)
+    return np.asarray(x)
+
+
+def _require_bare_throughout(x: Any, needs: str) -> None:
+    if isinstance(x, (list, tuple)):
+        for item in () if _NUMBERS.issuperset(map(type, x)) else x:
+            _require_bare_throughout(item, needs)
+    elif type(x) is not np.ndarray and (how := hint(x)):
+        raise _loss(x, needs, how)

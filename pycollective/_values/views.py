@@ -6,14 +6,17 @@ from pycollective._values import libraries, subclasses
 from pycollective._values.tensors import TENSORS
 
 
+def _view(x: Any) -> Any:
+    subclasses.require_bare(x, "A view")
+    return TENSORS.to_host(x)
+
+
 def _views(x: Any, out: Any) -> tuple[Any, Any]:
-    if subclasses.carries_meaning(x) or subclasses.carries_meaning(out):
-        raise TypeError
-    view = TENSORS.to_host(x) if libraries.library_of(x) is TENSORS else x
+    view = _view(x) if libraries.library_of(x) is TENSORS else x
     if libraries.library_of(out) is not TENSORS:
         return view, out
     TENSORS.check_out(out)
-    return view, view if out is x else TENSORS.to_host(out)
+    return view, view if out is x else _view(out)
 
 
 def take(x: Any, out: Any) -> tuple[Any, Any] | None:

@@ -122,6 +122,11 @@ def test_subclasses_that_are_only_their_elements(comm, tmp_path):
         assert comm.allreduce(x, out=x) is x and np.array_equal(x, total)
 
 
+def test_records_are_joined(comm):
+    joined = comm.allreduce(np.rec.array([(comm.rank, 0.5)]), "concat")
+    assert joined.tolist() == [(rank, 0.5) for rank in range(comm.size)]
+
+
 class Table(dict):
     __slots__ = ("note",)
 
@@ -182,6 +187,23 @@ def test_a_dict_that_is_its_own_namespace(comm):
     x = Namespace({"loss": 1.0})
     assert comm.allreduce(x).loss == comm.allreduce({"in": x})["in"].loss == comm.size
     assert x.loss == 1
+
+
+class Journal(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        vars(self).setdefault("written", []).append(key)
+
+    def clear(self):
+        super().clear()
+        self.written.clear()
+
+
+def test_a_dict_that_keeps_track_of_its_items(comm):
+    x = Journal()
+    x["a"] = 1
+    total = comm.allreduce(x)
+    assert total == {"a": comm.size} and total.written == x.written == ["a"]
 
 
 def test_a_tuple_or_a_list_keeps_its_type_and_attributes(comm):

@@ -51,6 +51,7 @@ REDUCTIONS = [
     (Term(rank), MPI.SUM),
     (Counter({"a": 1, rank: -1}), MPI.SUM),
     (np.arange(3) * rank, MPI.SUM),
+    (np.ma.array([rank, 1], mask=[0, rank == 1]), MPI.SUM),
     ({rank}, MPI.BOR),
     ((rank % 2, rank), MPI.MAXLOC),
     (rank, MPI.REPLACE),
