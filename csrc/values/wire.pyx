@@ -60,7 +60,7 @@ cdef enum:
     ALIGNMENT = 64
     IN_BAND_BYTES = 1 << 16
     MANY_WORDS = 100
-    LONG_TEXT = 256  # what is shorter costs less to repeat than to look up, as does a short tuple
+    LONG_TEXT = 1024  # what is shorter costs less to repeat than to look up, as does a short tuple
     SHORT_TUPLE = 8
     KEPT_PACKER_BYTES = 1 << 20
     PyBUF_READ = 0x100
