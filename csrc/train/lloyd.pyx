@@ -4,6 +4,8 @@
 from cython cimport floating
 from libc.stdint cimport int32_t, int64_t
 
+import numpy as np
+
 
 def choose(const floating[:, ::1] products, const double[::1] offsets, int32_t[::1] labels):
     """Gives each row the first label with the least product + offset. Returns how many changed."""
@@ -80,22 +82,34 @@ def measure_dense(
             out[i] = (lanes[0] + lanes[1]) + (lanes[2] + lanes[3])
 
 
+cdef inline void add_exactly(double term, double* total, double* lost) noexcept nogil:
+    """Knuth's two-sum: `lost` gathers what `total` rounds away."""
+    cdef double before = total[0], after = before + term, taken = after - before
+    lost[0] += (before - (after - taken)) + (term - taken)
+    total[0] = after
+
+
 def measure_sparse(
     const floating[::1] values,
     const int32_t[::1] columns,
     const int64_t[::1] starts,
     const double[:, ::1] centres,
-    const double[::1] squared_norms,
     const int32_t[::1] labels,
     double[::1] out,
 ):
+    """Where a row has no entry, the centre's own squares count. They are all of its squares less
+    those at the entries, in twice the precision, since one large column would drown the rest."""
     cdef Py_ssize_t i, j
-    cdef double present, covered, centre
+    cdef double present, absent, lost, centre
+    cdef double[:, ::1] norms = np.zeros((centres.shape[0], 2))
     with nogil:
+        for i in range(centres.shape[0]):
+            for j in range(centres.shape[1]):
+                add_exactly(centres[i, j] * centres[i, j], &norms[i, 0], &norms[i, 1])
         for i in range(labels.shape[0]):
-            present = covered = 0
+            present, absent, lost = 0, norms[labels[i], 0], norms[labels[i], 1]
             for j in range(starts[i], starts[i + 1]):
                 centre = centres[labels[i], columns[j]]
                 present += (values[j] - centre) * (values[j] - centre)
-                covered += centre * centre
-            out[i] = present + max(squared_norms[labels[i]] - covered, 0)
+                add_exactly(-centre * centre, &absent, &lost)
+            out[i] = present + max(absent + lost, 0)

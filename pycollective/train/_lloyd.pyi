@@ -22,7 +22,6 @@ def measure_sparse(
     columns: _Ints,
     starts: NDArray[np.int64],
     centres: _Floats,
-    squared_norms: _Floats,
     labels: _Ints,
     out: _Floats,
 ) -> None: ...

@@ -235,3 +235,38 @@ def unequal(estimator):
 @parametrize_with_checks([train.KMeans()], expected_failed_checks=unequal)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
+
+
+def offset_blobs(offset, share):
+    """Four blobs, of which a `share` have `offset` in their first column, and the others 0."""
+    truth = np.arange(400) % 4
+    x = 0.3 * X[:400] + 4 * np.eye(7)[1:5][truth]
+    x[:, 0] = (offset + x[:, 0]) * (truth < 4 * share)
+    return x, truth
+
+
+def check_distances(model, x, placed):
+    expected = np.linalg.norm(x[:, None] - model.cluster_centers_.astype(float), axis=2)
+    tolerance, inertia = 1e-9 if x.dtype == float else 1e-6, (expected.min(axis=1) ** 2).sum()
+    np.testing.assert_allclose(on_host(model.transform(placed)), expected, tolerance)
+    np.testing.assert_array_equal(on_host(model.predict(placed)), expected.argmin(axis=1))
+    np.testing.assert_array_equal(on_host(model.labels_), expected.argmin(axis=1))
+    assert [model.inertia_, -model.score(placed)] == pytest.approx([inertia] * 2, tolerance)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(("offset", "share"), [(1.7e9, 1), (1.7e9, 0.5), (1.7e12, 0.75)])
+def test_a_column_far_from_zero_drowns_no_other(form, dtype, offset, share):
+    x, truth = offset_blobs(offset, share)
+    x = x.astype(dtype)
+    for seed in range(3):
+        model = train.KMeans(4, random_state=seed).fit(form(x))
+        check_distances(model, x, form(x))
+        assert len(set(zip(model.labels_, truth, strict=True))) == len(set(model.labels_)) == 4
+    assert model.transform(form(x[:0])).shape == (0, 4)
+
+
+def test_nor_does_it_on_a_gpu(cupy):
+    x, _ = offset_blobs(1.7e9, 0.5)
+    check_distances(train.KMeans(4, init=x[:4]).fit(cupy.asarray(x)), x, cupy.asarray(x))

@@ -9,7 +9,6 @@ import scipy.sparse
 from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -223,15 +222,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def transform(self, X: Any) -> Any:
         """The distance from each row to each centre. Local."""
         X = self._matrix(X)
-        if is_cupy(X):
-            with X.device:
-                return gpu.all_distances(X, self._centres())
-        centres = self.cluster_centers_.astype(X.dtype)
-        if not X.shape[0]:
-            return np.empty((0, len(centres)), X.dtype)
-        if not scipy.sparse.issparse(X):  # far from the origin, squares would cancel
-            X, centres = X - centres.mean(axis=0), centres - centres.mean(axis=0)
-        return euclidean_distances(X, centres)
+        with gpu.device_of(X):
+            return _points(X, np.ones(X.shape[0])).all_distances(self._centres())
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of all ranks' rows. Collective."""

@@ -33,14 +33,6 @@ def checked(X: Any, least: int) -> Any:
     return X
 
 
-def all_distances(X: Any, centres: Floats) -> Any:
-    """From each row to each centre, on the GPU."""
-    cupy, mean = sys.modules["cupy"], centres.mean(axis=0)
-    rows, moved = X - cupy.asarray(mean, X.dtype), cupy.asarray(centres - mean, X.dtype)
-    squares = (rows * rows).sum(axis=1)[:, None] - 2 * (rows @ moved.T)
-    return cupy.sqrt(cupy.maximum(squares + (moved * moved).sum(axis=1), 0))
-
-
 class GpuPoints(Points):
     """Its device must be the current one."""
 
@@ -71,9 +63,11 @@ class GpuPoints(Points):
         cupy, (count, width) = self._cupy, centres.values.shape
         directions, offsets = map(cupy.asarray, centres.terms(self.X.dtype))
         own, changed = cupy.zeros((count, width + 2)), cupy.zeros((), np.int64)
+        doubt = centres.doubt(self.X.dtype)
         for which in self._chunks(count):
             rows = self.X[which]
-            labels = (rows @ directions + offsets).argmin(axis=1).astype(np.int32)
+            scores = self._squares(rows, centres.values) if doubt else rows @ directions + offsets
+            labels = scores.argmin(axis=1).astype(np.int32)
             changed += (labels != self._labels[which]).sum()
             self._labels[which] = labels
             if sums is not None:  # by a product, since atomic additions differ from run to run
@@ -91,6 +85,20 @@ class GpuPoints(Points):
             gaps = self.X[which] - there[self._labels[which]]
             out[which] = (gaps * gaps).sum(axis=1)
         return np.asarray(out.get())
+
+    def all_distances(self, centres: Floats) -> Any:
+        out = self._cupy.empty((len(self), len(centres)), self.X.dtype)
+        for which in self._chunks(len(centres)):
+            out[which] = self._cupy.sqrt(self._squares(self.X[which], centres))
+        return out
+
+    def _squares(self, rows: Any, centres: Floats) -> Any:
+        """The squared distance from each row to each centre, with nothing cancelled."""
+        there, out = self._cupy.asarray(centres), self._cupy.empty((len(rows), len(centres)))
+        for label in range(len(centres)):
+            gaps = rows - there[label]
+            out[:, label] = (gaps * gaps).sum(axis=1)
+        return out
 
     def _chunks(self, count: int) -> list[slice]:
         step = max(CHUNK_NUMBERS // (self.X.shape[1] + count), 1)

@@ -12,6 +12,7 @@ from pycollective.train._estimator import Matrix
 
 Labels = NDArray[np.int32]
 CHUNK_BYTES = 1 << 18  # of rows and their products, which are read twice and should stay in cache
+CANCELLED = 1e-6  # a sum this far below its terms keeps 10 of its 16 digits
 
 
 class Centres(NamedTuple):
@@ -30,6 +31,23 @@ class Centres(NamedTuple):
 
     def terms(self, dtype: Any) -> tuple[NDArray[Any], Floats]:
         return np.ascontiguousarray(self.directions, dtype), self.offsets
+
+    def doubt(self, dtype: Any) -> float:
+        """How far rounding may move x·direction + offset, for an x among the centres. It is 0 if
+        that is nothing beside the gaps between them."""
+        eps, moved = float(np.finfo(dtype).eps), self.directions.T / 2
+        error = eps * float((np.abs(self.values).max(axis=0) @ np.abs(self.directions)).max())
+        norms, step = (moved * moved).sum(axis=1), CHUNK_BYTES // len(moved) + 1
+        for start in range(0, len(moved), step):
+            gaps = (
+                norms[start : start + step, None]
+                + norms
+                - 2 * moved[start : start + step] @ moved.T
+            )
+            np.fill_diagonal(gaps[:, start:], np.inf)
+            if error > eps**0.5 * gaps.min():
+                return 8 * error
+        return 0
 
 
 class Points:
@@ -72,10 +90,18 @@ class Points:
         centre's row of `sums` it adds its weighted rows, then their weight, then their number."""
         count, (directions, offsets) = len(centres.values), centres.terms(self.X.dtype)
         own, changed = np.zeros(centres.values.shape if sums is not None else (0, 0)), 0
+        doubt = centres.doubt(self.X.dtype)
         for which in self._chunks(count):
             labels = self._labels[which]
             products = self.X[which] @ directions if count > 1 else np.zeros((len(labels), 1))
-            changed += _lloyd.choose(np.ascontiguousarray(products), offsets, labels)
+            if doubt:
+                scores = products + offsets
+                rows, rivals = self._close_calls(scores, doubt)
+                scores[rows] = np.inf
+                scores[rows, rivals] = self._between(which.start + rows, rivals, centres.values)
+                changed += _lloyd.choose(scores, np.zeros(count), labels)
+            else:
+                changed += _lloyd.choose(np.ascontiguousarray(products), offsets, labels)
             if sums is not None:
                 self._add(which, own)
         if sums is not None:
@@ -88,6 +114,38 @@ class Points:
         """The squared distance from each row to its label's centre."""
         out = np.empty(len(self))
         _lloyd.measure_dense(self.X, centres, self._labels, out)
+        return out
+
+    def all_distances(self, centres: Floats) -> Any:
+        """From each row to each centre, in the rows' dtype. A square in which too many digits
+        cancel is summed again, difference by difference."""
+        aims, mean = Centres.at(centres), centres.mean(axis=0, keepdims=True)
+        directions, offsets = aims.terms(np.float64)
+        size = np.abs(centres).max(axis=0) @ np.abs(directions)
+        out = np.empty((len(self), len(centres)), self.X.dtype)
+        self._labels[:] = 0
+        from_mean = self.distances(mean)[:, None]
+        for which in self._chunks(len(centres)):
+            squares = self.X[which] @ directions + offsets + from_mean[which]
+            rows, labels = np.nonzero(squares < CANCELLED * size)
+            if len(rows):
+                squares[rows, labels] = self._between(which.start + rows, labels, centres)
+            np.sqrt(squares, out=out[which])
+        return out
+
+    @staticmethod
+    def _close_calls(scores: Floats, doubt: float) -> tuple[NDArray[np.intp], ...]:
+        close = scores <= scores.min(axis=1, keepdims=True) + doubt
+        return np.nonzero(close & (close.sum(axis=1, keepdims=True) > 1))
+
+    def _between(self, rows: NDArray[np.intp], labels: NDArray[np.intp], centres: Floats) -> Floats:
+        """The squared distance of each pair of a row and a centre, with nothing cancelled."""
+        out, step = np.empty(len(rows)), max(len(self) // 4, 1024)  # to bound the rows' copies
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            pairs = type(self)(self.X[some], self.weights[some])
+            pairs.relabel(labels[start : start + step].astype(np.int32))
+            out[start : start + step] = pairs.distances(centres)
         return out
 
     def _chunks(self, count: int) -> list[slice]:
@@ -115,8 +173,8 @@ class SparsePoints(Points):
         return *self._entries, self._starts
 
     def distances(self, centres: Floats) -> Floats:
-        out, norms = np.empty(len(self)), (centres**2).sum(axis=1)
-        _lloyd.measure_sparse(*self._entries, self._starts, centres, norms, self._labels, out)
+        out = np.empty(len(self))
+        _lloyd.measure_sparse(*self._entries, self._starts, centres, self._labels, out)
         return out
 
     def _chunks(self, count: int) -> list[slice]:

@@ -8,7 +8,6 @@ are nearest to it.
 import itertools
 
 import numpy as np
-from sklearn.cluster import kmeans_plusplus
 
 import pycollective as pc
 from pycollective.train._agreement import together
@@ -59,15 +58,31 @@ def _candidates(
     return found, comm.allreduce(weights)
 
 
+def _spread_out(points: Points, count: int, random: np.random.RandomState) -> Floats:
+    """Greedy k-means++: each centre is the best of a few rows, drawn by squared distance."""
+    weights, nearest = points.weights, np.full(len(points), np.inf)
+    chosen: list[int] = []
+    drawn = np.array([random.choice(len(points), p=weights / weights.sum())])
+    for _ in range(count):
+        if chosen:
+            costs = np.cumsum(weights * nearest)
+            drawn = np.searchsorted(costs, random.uniform(size=2 + int(np.log(count))) * costs[-1])
+        squares = np.minimum(points.all_distances(points.rows(drawn)) ** 2, nearest[:, None])
+        best = np.argmin(weights @ squares)
+        nearest = squares[:, best]
+        chosen.append(drawn[best])
+    return points.rows(np.array(chosen))
+
+
 def _cluster(rows: Floats, weights: Floats, count: int, seed: int) -> Floats:
     rows, weights = rows[weights > 0], weights[weights > 0]
     if len(rows) <= count:
         return rows
     alone, random = or_alone(None), np.random.RandomState(seed)
-    held, moved, results = Holdings(alone, Points(rows, weights)), rows - rows.mean(axis=0), []
+    held, results = Holdings(alone, Points(rows, weights)), []
     for _ in range(TRIES):
-        _, chosen = kmeans_plusplus(moved, count, sample_weight=weights, random_state=random)
-        for step in itertools.islice(steps(alone, held, rows[chosen]), STEPS):
+        start = _spread_out(Points(rows, weights), count, random)
+        for step in itertools.islice(steps(alone, held, start), STEPS):
             if not step.changed:
                 break
         results.append((settle(alone, held, step.centres), step.centres))
