@@ -14,6 +14,7 @@ from pycollective.train._alone import or_alone
 from pycollective.train._arguments import Floats, on_host, placer, real, whole
 from pycollective.train._blas import shared_cores
 from pycollective.train._checkpoint import Checkpoint, PathLike, State
+from pycollective.train._gradient_check import contradiction
 from pycollective.train._line_search import ROUNDING, Objective, Point, Problem, search
 
 
@@ -64,7 +65,30 @@ def minimize(
     callback: called on every rank after each iteration, with the result so far.
     checkpoint: a file, on rank 0, to save progress in. If it exists, the run resumes from it, on
         any number of ranks.
+
+    If the gradient does not fit the way that the loss changes, the result is no success.
     """
+    limits: dict[str, Any] = {"history": history, "max_iter": max_iter, "tol": tol}
+    return solve(fun, x0, comm, l1, l2, **limits, callback=callback, checkpoint=checkpoint)[0]
+
+
+def solve(
+    fun: Objective,
+    x0: ArrayLike,
+    comm: pc.Communicator | None,
+    l1: ArrayLike,
+    l2: ArrayLike,
+    *,
+    history: int = 10,
+    max_iter: int,
+    tol: float,
+    callback: Callable[[MinimizeResult], object] | None,
+    checkpoint: PathLike | None,
+    first_norm: float | None = None,
+    trusted: bool = False,
+) -> tuple[MinimizeResult, float]:
+    """`minimize`, with the gradient's norm that `tol` was a share of: `first_norm`, or else that at
+    x0. A `trusted` gradient is not checked."""
     ranks = or_alone(comm)
 
     def check() -> tuple[Floats, Floats, Floats, Checkpoint, dict[str, Any]]:
@@ -91,26 +115,39 @@ def minimize(
         point = problem.evaluate(ranks.scatter((saved.x if saved else start).reshape(-1)), None)
         if saved:
             file.verify(saved, point.value)
-        run = _Run(problem, point, saved, file)
+        run = _Run(problem, point, saved, file, first_norm)
         if not point.is_finite:
-            return run.result(False, "The loss or its gradient is not finite at x0.")
+            return run.result(
+                False, "The loss or its gradient is not finite at x0."
+            ), run.first_norm
         result = run.descend(max_iter, tol, callback)
+        if result.success and not trusted:
+            result = run.checked(result)
     run.save(last=True)
-    return result
+    return result, run.first_norm
 
 
 class _Run:
-    def __init__(self, problem: Problem, point: Point, saved: State | None, file: Checkpoint):
+    def __init__(
+        self,
+        problem: Problem,
+        point: Point,
+        saved: State | None,
+        file: Checkpoint,
+        first_norm: float | None,
+    ) -> None:
         self._problem, self._point, self._file = problem, point, file
         self._iteration = saved.iteration if saved else 0
-        self._first_norm = saved.solver["first_gradient_norm"] if saved else point.gradient_norm
+        first_norm = first_norm or point.gradient_norm
+        self.first_norm: float = saved.solver["first_gradient_norm"] if saved else first_norm
+        self._first_value, self._stalled = point.value, False
 
     def result(self, success: bool, message: str) -> MinimizeResult:
         point, place = self._point, self._problem.place
         return MinimizeResult(place(point.whole), point.value, self._iteration, success, message)
 
     def save(self, last: bool = False) -> None:
-        solver = {"first_gradient_norm": self._first_norm}
+        solver = {"first_gradient_norm": self.first_norm}
         state = State(self._point.whole, self._iteration, self._point.value, solver)
         self._file.save(state, last=last)
 
@@ -119,7 +156,7 @@ class _Run:
     ) -> MinimizeResult:
         history, result = self._problem.history, self.result
         history.advance(self._point.vectors, self._point.dots)
-        while (point := self._point).gradient_norm > tol * self._first_norm:
+        while (point := self._point).gradient_norm > tol * self.first_norm:
             if self._iteration >= max_iter:
                 return result(False, f"It had not converged after max_iter={max_iter} iterations.")
             trial, found = search(self._problem, point)
@@ -138,14 +175,22 @@ class _Run:
                     False, "The loss or its gradient is not finite at any point downhill."
                 )
             elif (
-                stalled and ROUNDING * abs(point.value) > 2 * point.gradient_norm > self._first_norm
+                stalled and ROUNDING * abs(point.value) > 2 * point.gradient_norm > self.first_norm
             ):
                 return result(False, "The objective has no minimum, or is too large to resolve.")
-            elif stalled and self._iteration:
-                return result(True, "The objective no longer falls, to within rounding.")
             elif stalled:
-                return result(
-                    False,
-                    "No step lowers the objective: x0 is optimal, or the gradient is wrong.",
-                )
+                self._stalled = True
+                return result(True, "The objective no longer falls, to within rounding.")
         return result(True, "The gradient has fallen to tol times that at x0.")
+
+    def checked(self, result: MinimizeResult) -> MinimizeResult:
+        """A success, unless it rests on a wrong gradient."""
+        gained = self._first_value - self._point.value
+        if not (slopes := contradiction(self._problem, self._point, gained, self._stalled)):
+            return result
+        return self.result(
+            False,
+            "The gradient is wrong: along one line it gives the loss a slope of "
+            f"{slopes[0]:.4g}, but the loss's values give {slopes[1]:.4g}. Check its signs, and "
+            "that both are sums over this rank's rows.",
+        )

@@ -27,11 +27,15 @@ Objective = Callable[[Floats], tuple[Any, ArrayLike]]
 class Point(NamedTuple):
     whole: Floats
     value: float
-    x: Floats  # this rank's coordinates, as are the next two
+    x: Floats  # this rank's coordinates, as are the next three
+    own: Floats  # the gradient of the loss alone
     gradient: Floats  # of the smooth part
     vectors: Floats  # the step here, the change in `gradient`, and the pseudo-gradient
     dots: Floats
     slope: float  # the pseudo-gradient where the step began, times the step
+    loss: float  # `value` without the penalties
+    loss_slopes: tuple[float, float]  # the loss's gradient at each end of the step, times the step
+    smooth_norm: float  # of `gradient`
 
     @property
     def gradient_norm(self) -> float:
@@ -44,6 +48,11 @@ class Point(NamedTuple):
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.value) and bool(np.isfinite(self.dots).all())
+
+    def miss(self, last: "Point") -> float:
+        """How far the loss's change since `last` lies outside the range of `loss_slopes`."""
+        change = self.loss - last.loss
+        return change - min(max(change, min(self.loss_slopes)), max(self.loss_slopes))
 
 
 class Problem:
@@ -64,26 +73,47 @@ class Problem:
         self._l1, self._l2 = l1.reshape(-1)[self.shard], l2.reshape(-1)[self.shard]
         self.smooth = not l1.any()
         self.history = History(history, self._l1.size)
+        self.suspect: tuple[Point, Point] | None = None  # the ends of the step that missed most
+        self._worst_miss = 0.0
 
     def evaluate(self, x: Floats, last: Point | None) -> Point:
         whole = self._comm.allgather(x, out=np.empty(math.prod(self._shape))).reshape(self._shape)
         loss, gradient = self._call(self.place(whole))
-        gradient = self._comm.reduce_scatter(gradient)
+        own = self._comm.reduce_scatter(gradient)
         with np.errstate(all="ignore"):
-            gradient += self._l2 * x
-            loss += float(self._l1 @ np.abs(x) + self._l2 @ (x * x) / 2)
+            gradient = own + self._l2 * x
+            value = loss + float(self._l1 @ np.abs(x) + self._l2 @ (x * x) / 2)
             vectors = np.zeros((3, x.size))
             vectors[2] = gradient if self.smooth else self._pseudo_gradient(x, gradient)
-            slope = 0.0
+            slope = before = after = 0.0
             if last is not None:
                 vectors[0], vectors[1] = x - last.x, gradient - last.gradient
                 if not self.smooth:
                     # Curvature is wanted only among the coordinates that are free to move.
                     vectors[1, (x == 0) & (last.x == 0) & (self._l1 > 0)] = 0
-                slope = float(last.vectors[2] @ vectors[0])
+                slope, before, after = (v @ vectors[0] for v in (last.vectors[2], last.own, own))
             dots = self.history.partial_dots(vectors)
-        value, slope, dots = self._comm.allreduce((float(loss), slope, dots))
-        return Point(whole, value, x, gradient, vectors, dots, slope)
+            sums = np.array([value, slope, loss, before, after, gradient @ gradient])
+        sums, dots = self._comm.allreduce((sums, dots))
+        value, slope, loss, before, after, squares = sums.tolist()
+        point = Point(
+            whole,
+            value,
+            x,
+            own,
+            gradient,
+            vectors,
+            dots,
+            slope,
+            loss,
+            (before, after),
+            squares**0.5,
+        )
+        if last is not None and point.is_finite and dots[-3, 0]:
+            miss = abs(point.miss(last))
+            if miss > max(self._worst_miss, 4 * ROUNDING * abs(loss)):
+                self.suspect, self._worst_miss = (last, point), miss
+        return point
 
     def _call(self, w: Floats) -> tuple[float, Floats]:
         result = self._fun(w)

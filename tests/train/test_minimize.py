@@ -26,6 +26,18 @@ def squares(comm, y=Y):
     return lambda w: (((X[own] @ w - y[own]) ** 2).sum() / 2, (X[own] @ w - y[own]) @ X[own])
 
 
+FLIPS = np.where(np.isin(np.arange(20), [1, 2]), -1, 1)
+PENALTIES = {"none": {}, "l2": {"l2": 2.0}, "l1": {"l1": 1.0}, "l1 that holds zero": {"l1": 20.0}}
+MISTAKES = {
+    "two signs": lambda w, loss, gradient: (loss, gradient * FLIPS),
+    "a mean gradient": lambda w, loss, gradient: (loss, gradient / 90),
+    "a mean loss": lambda w, loss, gradient: (loss / 90, gradient),
+    "a term left out": lambda w, loss, gradient: (loss + 5 * w @ w, gradient),
+    "two signs, in float32": lambda w, loss, gradient: (np.float32(loss), gradient * FLIPS),
+    "two signs, and a constant": lambda w, loss, gradient: (loss + 1e9, gradient * FLIPS),
+}
+
+
 def job(comm):
     fun, zeros, calls, results = squares(comm), np.zeros(20), [], {}
 
@@ -44,6 +56,9 @@ def job(comm):
     results["barrier"] = train.minimize(barrier, [0.0], comm)
     results["nan"] = train.minimize(lambda w: (np.nan if comm.rank else 0, w), zeros, comm)
     results["wrong"] = train.minimize(lambda w: (w @ w, -w), zeros + 1, comm)
+    for name in ("two signs", "a mean gradient"):
+        mistaken = MISTAKES[name]
+        results[name] = train.minimize(lambda w, f=mistaken: f(w, *fun(w)), zeros, comm, l1=1.0)
     results["short"] = train.minimize(fun, zeros, comm, max_iter=2)
     with pytest.raises(pc.MismatchError, match="rank 1 has max_iter=2"):
         train.minimize(fun, zeros, comm, max_iter=1 + comm.rank)
@@ -87,10 +102,53 @@ def test_it_backs_off_from_an_infinite_loss(ranks):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("nan", "not finite"), ("wrong", "is wrong"), ("short", "max_iter=2")]
+    ("name", "cause"),
+    [("nan", "not finite"), ("wrong", "is wrong"), ("short", "max_iter=2")]
+    + [("two signs", "is wrong"), ("a mean gradient", "is wrong")],
 )
 def test_it_says_why_it_failed(ranks, name, cause):
     assert not ranks[0][0][name].success and cause in ranks[0][0][name].message
+
+
+@pytest.mark.parametrize("penalty", PENALTIES)
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_wrong_gradient_is_named(name, penalty):
+    def fun(w):
+        return MISTAKES[name](w, *squares(None)(w))
+
+    options = PENALTIES[penalty]
+    if name == "a mean loss" and "l1" in options:
+        options = {"l1": options["l1"] / 90}
+    result = train.minimize(fun, np.zeros(20), None, **options, max_iter=10**4)
+    assert not result.success and result.message.startswith("The gradient is wrong")
+
+
+def single(w):
+    errors = X.astype(np.float32) @ w.astype(np.float32) - Y.astype(np.float32)
+    return errors @ errors / 2, errors @ X.astype(np.float32)
+
+
+ROUGH = {
+    "float64": squares(None),
+    "float32": single,
+    "mixed": lambda w: (float(single(w)[0]) + w @ w, single(w)[1] + 2 * w),
+    "a constant": lambda w: (squares(None)(w)[0] + 1e9, squares(None)(w)[1]),
+    "kinks": lambda w: (abs(X @ w - Y).sum(), np.sign(X @ w - Y) @ X),
+    "ripples": lambda w: (
+        (w - 3) @ (w - 3) + np.sin(40 * w).sum(),
+        2 * w - 6 + 40 * np.cos(40 * w),
+    ),
+}
+
+
+@pytest.mark.parametrize("penalty", ["none", "l2", "l1"])
+@pytest.mark.parametrize("name", ROUGH)
+def test_rounding_is_not_taken_for_a_wrong_gradient(name, penalty):
+    x = np.zeros(20)
+    for _ in range(2):  # the second time from the optimum
+        result = train.minimize(ROUGH[name], x, None, **PENALTIES[penalty], tol=0, max_iter=10**4)
+        assert result.success and "rounding" in result.message
+        x = result.x
 
 
 def test_a_killed_run_resumes_on_another_number_of_ranks(tmp_path):
