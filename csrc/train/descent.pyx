@@ -2,12 +2,16 @@
 """The inner loop of stochastic gradient descent on a linear model.
 
 The L2 penalty shrinks one common factor and not every weight, so a step costs only its row's
-entries. The L1 penalty is the cumulative one of Tsuruoka, Tsujii and Ananiadou (2009).
+entries. Where columns were rescaled, and so have penalties of their own, a weight shrinks when a
+row next uses it, for all the steps since. The L1 penalty is the cumulative one of Tsuruoka, Tsujii
+and Ananiadou (2009).
 """
 
 from cython cimport floating
 from libc.math cimport exp
 from libc.stdint cimport int32_t, int64_t
+
+import numpy as np
 
 
 cdef inline double slope_at(double margin, bint hinge) noexcept nogil:
@@ -37,6 +41,7 @@ def descend(
     int64_t positive,
     double[::1] coef,
     double[::1] paid,
+    const double[::1] units,
     *,
     bint hinge,
     double l1,
@@ -45,22 +50,31 @@ def descend(
 ):
     """Takes a step on each of `rows`, for the class `positive` against the rest. The matrix is CSR,
     or dense if `indices` is None. The last of `coef` is the intercept; `paid` has the L1 penalty
-    that each weight has had, and last the total that is due."""
+    that each weight has had, and last the total that is due. The penalties are on `coef` times
+    `units`, unless that is None."""
     cdef Py_ssize_t width = coef.shape[0] - 1, step, row, start, count, i, j
-    cdef double scale = 1, score, sign, change, rate
-    cdef bint dense = indices is None
+    cdef double scale = 1, elapsed = 0, score, sign, change, rate, owed
+    cdef bint dense = indices is None, alike = units is None
+    cdef double[::1] shrunk = np.zeros(0 if alike else width)  # `elapsed`, when each last was
     with nogil:
         for step in range(rows.shape[0]):
             row, rate = rows[step], rates[step]
             start = row * width if dense else starts[row]
             count = width if dense else starts[row + 1] - start
+            if not alike and l2 > 0:
+                elapsed += rate * l2
+                for i in range(count):
+                    j = i if dense else indices[start + i]
+                    coef[j] /= 1 + (elapsed - shrunk[j]) * units[j] * units[j]
+                    shrunk[j] = elapsed
             score = 0
             for i in range(count):
                 score += values[start + i] * coef[i if dense else indices[start + i]]
             sign = 1 if classes[row] == positive else -1
             change = slope_at(sign * (scale * score + coef[width]), hinge)
             change *= sign * rate * weights[row]
-            scale *= max(1 - rate * l2, 0)
+            if alike:
+                scale *= max(1 - rate * l2, 0)
             if scale < 1e-9:
                 for j in range(width):
                     coef[j] *= scale
@@ -74,6 +88,7 @@ def descend(
                 paid[width] += rate * l1
                 for i in range(count):
                     j = i if dense else indices[start + i]
-                    truncate(&coef[j], &paid[j], paid[width], scale)
+                    owed = paid[width] if alike else paid[width] * units[j]
+                    truncate(&coef[j], &paid[j], owed, scale)
         for j in range(width):
-            coef[j] *= scale
+            coef[j] *= scale if alike else 1 / (1 + (elapsed - shrunk[j]) * units[j] * units[j])

@@ -14,6 +14,7 @@ def descend(
     positive: int,
     coef: NDArray[np.float64],
     paid: NDArray[np.float64],
+    units: NDArray[np.float64] | None,
     *,
     hinge: bool,
     l1: float,

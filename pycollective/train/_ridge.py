@@ -1,69 +1,25 @@
 """Least squares with an L2 penalty."""
 
-import warnings
 from typing import Any
 
 import numpy as np
-import scipy.linalg
-import scipy.sparse
 from numpy.typing import NDArray
 
 import pycollective as pc
 from pycollective.train._arguments import Floats, choice, real, whole
+from pycollective.train._columns import blocks
 from pycollective.train._estimator import Outcome, Regressor, Rows, Watch
-from pycollective.train._linear import blocks, column_means, fit_linear, result_dtype
+from pycollective.train._least_squares import least_squares
+from pycollective.train._linear import fit_linear, result_dtype
 
 MOST_DIRECT_COLUMNS = 2000  # whose Gram matrix takes 32 MB
-
-
-def _normal_equations(comm: pc.Communicator, rows: Rows, centred: bool) -> tuple[Floats, ...]:
-    """XᵀWX and XᵀWy of the centred columns, and the centres. `y` is centred already."""
-    total, centres = column_means(comm, rows)
-    centres *= centred
-    gram, right = np.zeros((len(centres),) * 2), np.zeros((len(centres), rows.y.shape[1]))
-    uncentred = 0.0  # the weight of sparse rows, which centring would fill
-    sums, rest = np.zeros(len(centres)), centres
-    for which, block in blocks(rows.X):
-        roots = np.sqrt(rows.weights[which])[:, None]
-        if scipy.sparse.issparse(block):
-            # Only a column that is mostly filled can have a mean far above its spread, which would
-            # cancel away in the correction below. Those are centred here.
-            filled = np.bincount(block.indices, minlength=len(centres)) > block.shape[0] / 2
-            rest, shift = centres * ~filled, scipy.sparse.csr_array([centres * filled])
-            block = scipy.sparse.csr_array(block) - shift[np.zeros(block.shape[0], int)]
-            block = block.multiply(roots).tocsr()
-            gram += (block.T @ block).toarray()
-            uncentred, sums = rows.weights.sum(), roots[:, 0] @ block
-            right -= np.outer(rest, rows.weights @ rows.y)
-        else:
-            block = (block - centres) * roots
-            gram += block.T @ block
-        right += block.T @ (rows.y[which] * roots)
-    if uncentred:
-        cross = np.outer(sums - uncentred * rest / 2, rest)
-        gram -= cross + cross.T
-    gram, right = comm.allreduce((gram, right))
-    if not (np.isfinite(gram).all() and np.isfinite(right).all() and np.isfinite(total)):
-        raise ValueError("X or y holds values whose squares overflow float64. Rescale them.")
-    return gram, right, centres
-
-
-def _solve_positive(matrix: Floats, right: Floats) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", scipy.linalg.LinAlgWarning)
-        scales = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))[:, None]
-        try:
-            unit = matrix / scales / scales.T
-            return scipy.linalg.solve(unit, right / scales, assume_a="pos") / scales
-        except (scipy.linalg.LinAlgError, scipy.linalg.LinAlgWarning):
-            return np.linalg.lstsq(matrix, right, rcond=None)[0]
 
 
 class Ridge(Regressor):
     """scikit-learn's Ridge over the rows of all ranks: Σ weight·(y − Xw − b)² + alpha·‖w‖².
 
-    solver: "cholesky" sums the normal equations in one allreduce, and "lbfgs" iterates. "auto"
-        takes the first for up to 2,000 columns.
+    solver: "cholesky" sums the normal equations in one allreduce, or two if columns are nearly
+        collinear, and "lbfgs" iterates. "auto" takes the first for up to 2,000 columns.
     tol, max_iter: for "lbfgs", as in `minimize`.
     comm: a communicator, or None for one process.
     """
@@ -116,11 +72,7 @@ class Ridge(Regressor):
     def _solve_directly(
         self, comm: pc.Communicator, rows: Rows, watch: Watch
     ) -> tuple[Floats, Floats, Outcome]:
-        gram, right, centres = _normal_equations(comm, rows, self.fit_intercept)
-        gram[np.diag_indices_from(gram)] += self.alpha
-        # Hosts may differ in their LAPACK's last bits, so one rank's answer stands for all.
-        coef = _solve_positive(gram, right).T
-        coef, intercept = comm.broadcast((coef, -coef @ centres))
+        coef, intercept = least_squares(comm, rows, self.alpha, bool(self.fit_intercept))
         error = sum(
             (rows.weights[which] @ (block @ coef.T + intercept - rows.y[which]) ** 2).sum()
             for which, block in blocks(rows.X)

@@ -16,36 +16,45 @@ import pycollective as pc
 from pycollective.train._arguments import Floats, choice, real, whole
 from pycollective.train._averager import ParameterAverager
 from pycollective.train._checkpoint import Checkpoint, State
+from pycollective.train._columns import blocks, entries
 from pycollective.train._descent import descend
 from pycollective.train._estimator import Outcome, Rows, Watch
-from pycollective.train._linear import LinearClassifier, blocks, check_memory, result_dtype
+from pycollective.train._linear import LinearClassifier, check_memory, result_dtype
+from pycollective.train._mixing import mixed
 from pycollective.train._served_model import ServedModel
 from pycollective.train._server import ParameterServer
+from pycollective.train._standardising import standardised
 
 LEAST_AUTOMATIC_ROWS = 1000
 SPARSE_INTERCEPT_RATE = 0.01  # as in scikit-learn: it moves at every step, and a weight seldom
 
 
 class _Descent:
-    """This rank's rows, and its copy of the model: a row for each class, the intercept last."""
+    """The rows that this rank steps through, and its copy of the model in their units: a row for
+    each class, the intercept last."""
 
-    def __init__(self, model: "SGDClassifier", rows: Rows) -> None:
-        self._rows, self._hinge = rows, model.loss == "hinge"
+    def __init__(self, model: "SGDClassifier", comm: pc.Communicator, rows: Rows) -> None:
+        self._hinge = model.loss == "hinge"
         self._positives = range(len(model.classes_))[len(model.classes_) == 2 :]
         self.w = np.zeros((len(self._positives), rows.X.shape[1] + 1))
         self._paid = np.zeros_like(self.w)
         ratio = {"l1": 1.0, "elasticnet": model.l1_ratio}.get(model.penalty or "", 0.0)
         alpha = model.alpha if model.penalty else 0.0
         self._l1, self._l2 = alpha * ratio, alpha * (1 - ratio)
-        X, self._intercept_rate = rows.X, float(model.fit_intercept)
-        self._matrix: tuple[NDArray[Any], NDArray[np.int32] | None, NDArray[np.int64] | None]
-        if scipy.sparse.issparse(X):
-            indices = np.ascontiguousarray(X.indices, np.int32)
-            self._matrix = np.ascontiguousarray(X.data), indices, X.indptr.astype(np.int64)
+        rows, self._units = standardised(comm, rows, bool(model.fit_intercept), self._l2)
+        self._inverse_scales = 1 / self._units.scales if self._units else None
+        self._rows = mixed(comm, rows, len(model.classes_))
+        self._matrix, self._intercept_rate = entries(self._rows.X), float(model.fit_intercept)
+        if scipy.sparse.issparse(rows.X) and not self._units:
             self._intercept_rate *= SPARSE_INTERCEPT_RATE
-        else:
-            self._matrix = np.ascontiguousarray(X).reshape(-1), None, None
-        self.entries = self._matrix[0].size
+        self.count, self.entries = len(self._rows.y), self._matrix[0].size
+
+    def model(self) -> Floats:
+        """`w`, for the original columns."""
+        return self._units.original(self.w) if self._units else self.w
+
+    def restore(self, model: Floats) -> None:
+        self.w[...] = self._units.standard(model) if self._units else model
 
     def run(self, which: NDArray[np.int64], rates: Floats) -> None:
         _, y, weights = self._rows
@@ -59,6 +68,7 @@ class _Descent:
                 positive,
                 w,
                 paid,
+                self._inverse_scales,
                 hinge=self._hinge,
                 l1=self._l1,
                 l2=self._l2,
@@ -75,6 +85,7 @@ class _Descent:
                 margins *= np.where(y[which, None] == self._positives, 1, -1)
                 losses = np.maximum(1 - margins, 0) if self._hinge else np.logaddexp(0, -margins)
                 loss += float((weights[which] @ losses).sum())
+            coef = self.model()[:, :-1]
             penalty = self._l1 * np.abs(coef).sum() + self._l2 * (coef**2).sum() / 2
         # The penalty is reduced too, so that no rank can differ from the others in the last bit.
         loss, rows, penalty = comm.allreduce((loss, len(y), float(penalty) * (comm.rank == 0)))
@@ -84,7 +95,9 @@ class _Descent:
 class SGDClassifier(LinearClassifier):
     """scikit-learn's SGDClassifier, with each rank stepping through its own rows.
 
-    It minimises mean(weight·loss) + alpha·penalty, for each class against the rest.
+    It minimises mean(weight·loss) + alpha·penalty, for each class against the rest. If the
+    columns are of unlike scale, or the ranks' rows are unlike, it steps through a copy that is
+    standardised, or dealt at random among the ranks.
 
     max_iter: the most epochs.
     tol: it stops when n_iter_no_change epochs in a row fail to lower the objective by this much.
@@ -171,17 +184,18 @@ class SGDClassifier(LinearClassifier):
 
     def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
         rows = self._encode(comm, rows)
-        count, width = rows.X.shape
+        width = rows.X.shape[1]
         check_memory(comm, width, len(self.classes_) if len(self.classes_) > 2 else 1, 6)
-        descent = _Descent(self, rows)
-        total, squares, entries = comm.allreduce((count, count**2, descent.entries))
-        every = self.every or max(LEAST_AUTOMATIC_ROWS, 4 * width * total // max(entries, 1))
+        descent = _Descent(self, comm, rows)
+        count = descent.count
+        total, squares, cells = comm.allreduce((count, count**2, descent.entries))
+        every = self.every or max(LEAST_AUTOMATIC_ROWS, 4 * width * total // max(cells, 1))
         seed = comm.broadcast(int(check_random_state(self.random_state).randint(2**31)))
 
         file = Checkpoint(watch.checkpoint, comm, "SGD", self._settings())
         state = State(descent.w, 0, math.inf, {"best": math.inf, "idle": 0, "steps": 0.0})
         if saved := file.load(descent.w.shape, self.max_iter):
-            descent.w[...], state = saved.x, saved
+            descent.restore((state := saved).x)
             file.verify(saved, descent.objective(comm))
 
         def epoch(state: State, cooling: bool = False) -> State:
@@ -197,7 +211,9 @@ class SGDClassifier(LinearClassifier):
                 ranks.step(len(which))
             ranks.finish()
             # The shared model has gone as far as one rank's steps, not as all ranks' together.
-            state = self._after_epoch(state, descent.w, descent.objective(comm), squares / total)
+            state = self._after_epoch(
+                state, descent.model(), descent.objective(comm), squares / total
+            )
             if not cooling:  # a run that resumes cools again
                 file.save(state)
             if watch.progress:
@@ -213,7 +229,8 @@ class SGDClassifier(LinearClassifier):
             if state.iteration < self.max_iter and self.learning_rate == "optimal":
                 state = epoch(state, cooling=True)
 
-        w: NDArray[Any] = descent.w.astype(result_dtype(comm, rows.X))
+        # Hosts may round the change of units differently, so one rank's stands for all.
+        w: NDArray[Any] = comm.broadcast(descent.model()).astype(result_dtype(comm, rows.X))
         self.coef_, self.intercept_ = w[:, :-1].copy(), w[:, -1].copy()
         self.n_iter_, self.t_ = state.iteration, float(state.iteration * total + 1)
         message = (
@@ -237,8 +254,7 @@ class SGDClassifier(LinearClassifier):
     def _after_epoch(self, state: State, w: Floats, objective: float, steps: float) -> State:
         if not math.isfinite(objective):
             raise ValueError(
-                f"The weights overflowed in epoch {state.iteration + 1}. Standardise the columns, "
-                "or lower the learning rate."
+                f"The weights overflowed in epoch {state.iteration + 1}. Lower the learning rate."
             )
         best, idle = state.solver["best"], state.solver["idle"]
         solver = {
