@@ -10,23 +10,28 @@ cdef extern from *:
 
 
 cdef inline void add(
-    double x,
+    Py_ssize_t count,
+    const floating* values,
     double weight,
-    double origin,
-    double low,
-    double high,
+    const double* origin,
+    const double* low,
+    const double* high,
     unshared present,
     unshared kept,
     unshared total,
     unshared squares,
 ) noexcept nogil:
-    weight = weight if x != 0 else 0
-    present[0] += weight
-    weight = weight if x >= low else 0
-    weight = weight if x <= high else 0
-    kept[0] += weight
-    total[0] += weight * x
-    squares[0] += weight * (x - origin) * (x - origin)
+    """Of `count` columns side by side, in a form that the compiler turns into vector code."""
+    cdef Py_ssize_t j
+    cdef double x, own, least, most
+    for j in range(count):
+        x, least, most = values[j], low[j], high[j]
+        own = weight if x != 0 else 0
+        present[j] += own
+        own = own if (x >= least) & (x <= most) else 0
+        kept[j] += own
+        total[j] += own * x
+        squares[j] += own * (x - origin[j]) * (x - origin[j])
 
 
 def add_moments(
@@ -47,17 +52,15 @@ def add_moments(
     cdef double* b = &sums[1, 0]
     cdef double* c = &sums[2, 0]
     cdef double* d = &sums[3, 0]
-    cdef double weight, x
+    cdef const double* o = &origin[0]
+    cdef const double* l = &low[0]
+    cdef const double* h = &high[0]
     cdef bint dense = indices is None
     with nogil:
         for row in range(weights.shape[0]):
-            weight = weights[row]
             if dense:
-                i = row * width
-                for j in range(width):
-                    x = values[i + j]
-                    add(x, weight, origin[j], low[j], high[j], a + j, b + j, c + j, d + j)
-            else:
-                for i in range(starts[row], starts[row + 1]):
-                    j = indices[i]
-                    add(values[i], weight, origin[j], low[j], high[j], a + j, b + j, c + j, d + j)
+                add(width, &values[row * width], weights[row], o, l, h, a, b, c, d)
+                continue
+            for i in range(starts[row], starts[row + 1]):
+                j = indices[i]
+                add(1, &values[i], weights[row], o + j, l + j, h + j, a + j, b + j, c + j, d + j)

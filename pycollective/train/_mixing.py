@@ -45,7 +45,7 @@ def _are_unlike(comm: pc.Communicator, rows: Rows, classes: int, holders: int) -
 def mixed(comm: pc.Communicator, rows: Rows, classes: int) -> Rows:
     """`rows`, or a random sample of all ranks' rows of about their number. Collective."""
     (X, y, weights), counts = rows, np.array(comm.allgather(len(rows.y)))
-    holders = np.count_nonzero(counts)
+    holders = int(np.count_nonzero(counts))
     if holders == 1 or not _are_unlike(comm, rows, classes, holders):
         return rows
     random, sparse = np.random.default_rng(comm.rank), scipy.sparse.issparse(X)

@@ -125,7 +125,7 @@ def test_an_outlier_of_the_other_class_holds_only_its_own_column_at_zero(form):
 
 
 def test_a_zero_is_an_outlier_among_timestamps():
-    x = X + [1.7e9, 0, 0, 0, 0]
+    x = X + 1.7e9 * np.eye(5)[0]
     x[1, 0] = 0
     model = train.LogisticRegression().fit(scipy.sparse.csr_array(x), Y)
     np.testing.assert_allclose(model.coef_, optimum(X[2:], Y[2:]).coef_, atol=0.01)

@@ -103,8 +103,13 @@ def test_it_backs_off_from_an_infinite_loss(ranks):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("nan", "not finite"), ("wrong", "is wrong"), ("short", "max_iter=2")]
-    + [("two signs", "is wrong"), ("a mean gradient", "is wrong")],
+    [
+        ("nan", "not finite"),
+        ("wrong", "is wrong"),
+        ("short", "max_iter=2"),
+        ("two signs", "is wrong"),
+        ("a mean gradient", "is wrong"),
+    ],
 )
 def test_it_says_why_it_failed(ranks, name, cause):
     assert not ranks[0][0][name].success and cause in ranks[0][0][name].message

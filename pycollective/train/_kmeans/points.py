@@ -37,17 +37,19 @@ class Centres(NamedTuple):
         that is nothing beside the gaps between them."""
         eps, moved = float(np.finfo(dtype).eps), self.directions.T / 2
         error = eps * float((np.abs(self.values).max(axis=0) @ np.abs(self.directions)).max())
-        norms, step = (moved * moved).sum(axis=1), CHUNK_BYTES // len(moved) + 1
-        for start in range(0, len(moved), step):
-            gaps = (
-                norms[start : start + step, None]
-                + norms
-                - 2 * moved[start : start + step] @ moved.T
-            )
-            np.fill_diagonal(gaps[:, start:], np.inf)
-            if error > eps**0.5 * gaps.min():
-                return 8 * error
-        return 0
+        some = moved[:, :: moved.shape[1] // 256 + 1]  # of wide rows, which is mostly proof enough
+        return 8 * error * all(error > eps**0.5 * _least_square(part) for part in (some, moved))
+
+
+def _least_square(rows: Floats) -> float:
+    """The least squared distance between two rows."""
+    norms, step, least = (rows * rows).sum(axis=1), CHUNK_BYTES // len(rows) + 1, np.inf
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        squares = norms[part, None] + norms - 2 * rows[part] @ rows.T
+        np.fill_diagonal(squares[:, start:], np.inf)
+        least = min(least, squares.min())
+    return float(least)
 
 
 class Points:

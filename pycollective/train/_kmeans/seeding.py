@@ -14,7 +14,7 @@ from pycollective.train._agreement import together
 from pycollective.train._alone import or_alone
 from pycollective.train._arguments import Floats
 from pycollective.train._kmeans.holdings import Holdings
-from pycollective.train._kmeans.points import Centres, Points
+from pycollective.train._kmeans.points import CANCELLED, Centres, Points
 from pycollective.train._kmeans.steps import finite, settle, steps
 from pycollective.train._lottery import Lottery
 
@@ -58,20 +58,21 @@ def _candidates(
     return found, comm.allreduce(weights)
 
 
-def _spread_out(points: Points, count: int, random: np.random.RandomState) -> Floats:
+def _spread_out(rows: Floats, weights: Floats, count: int, random: np.random.RandomState) -> Floats:
     """Greedy k-means++: each centre is the best of a few rows, drawn by squared distance."""
-    weights, nearest = points.weights, np.full(len(points), np.inf)
-    chosen: list[int] = []
-    drawn = np.array([random.choice(len(points), p=weights / weights.sum())])
-    for _ in range(count):
-        if chosen:
+    moved, nearest = rows - rows.mean(axis=0), np.full(len(rows), np.inf)
+    norms, chosen = (moved * moved).sum(axis=1), np.empty(count, np.intp)
+    drawn = np.array([random.choice(len(rows), p=weights / weights.sum())])
+    for done in range(count):
+        if done:
             costs = np.cumsum(weights * nearest)
             drawn = np.searchsorted(costs, random.uniform(size=2 + int(np.log(count))) * costs[-1])
-        squares = np.minimum(points.all_distances(points.rows(drawn)) ** 2, nearest[:, None])
-        best = np.argmin(weights @ squares)
-        nearest = squares[:, best]
-        chosen.append(drawn[best])
-    return points.rows(np.array(chosen))
+        squares = norms[drawn, None] + norms - 2 * moved[drawn] @ moved.T
+        i, j = np.nonzero(squares < CANCELLED * norms)
+        squares[i, j] = ((rows[drawn[i]] - rows[j]) ** 2).sum(axis=1)
+        best = np.argmin(np.minimum(squares, nearest, out=squares) @ weights)
+        nearest, chosen[done] = squares[best], drawn[best]
+    return rows[chosen]
 
 
 def _cluster(rows: Floats, weights: Floats, count: int, seed: int) -> Floats:
@@ -81,7 +82,7 @@ def _cluster(rows: Floats, weights: Floats, count: int, seed: int) -> Floats:
     alone, random = or_alone(None), np.random.RandomState(seed)
     held, results = Holdings(alone, Points(rows, weights)), []
     for _ in range(TRIES):
-        start = _spread_out(Points(rows, weights), count, random)
+        start = _spread_out(rows, weights, count, random)
         for step in itertools.islice(steps(alone, held, start), STEPS):
             if not step.changed:
                 break
