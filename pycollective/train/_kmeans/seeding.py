@@ -8,14 +8,13 @@ are nearest to it.
 import itertools
 
 import numpy as np
-from sklearn.cluster import kmeans_plusplus
 
 import pycollective as pc
 from pycollective.train._agreement import together
 from pycollective.train._alone import or_alone
 from pycollective.train._arguments import Floats
 from pycollective.train._kmeans.holdings import Holdings
-from pycollective.train._kmeans.points import Centres, Points
+from pycollective.train._kmeans.points import CANCELLED, Centres, Points
 from pycollective.train._kmeans.steps import finite, settle, steps
 from pycollective.train._lottery import Lottery
 
@@ -59,15 +58,32 @@ def _candidates(
     return found, comm.allreduce(weights)
 
 
+def _spread_out(rows: Floats, weights: Floats, count: int, random: np.random.RandomState) -> Floats:
+    """Greedy k-means++: each centre is the best of a few rows, drawn by squared distance."""
+    moved, nearest = rows - rows.mean(axis=0), np.full(len(rows), np.inf)
+    norms, chosen = (moved * moved).sum(axis=1), np.empty(count, np.intp)
+    drawn = np.array([random.choice(len(rows), p=weights / weights.sum())])
+    for done in range(count):
+        if done:
+            costs = np.cumsum(weights * nearest)
+            drawn = np.searchsorted(costs, random.uniform(size=2 + int(np.log(count))) * costs[-1])
+        squares = norms[drawn, None] + norms - 2 * moved[drawn] @ moved.T
+        i, j = np.nonzero(squares < CANCELLED * norms)
+        squares[i, j] = ((rows[drawn[i]] - rows[j]) ** 2).sum(axis=1)
+        best = np.argmin(np.minimum(squares, nearest, out=squares) @ weights)
+        nearest, chosen[done] = squares[best], drawn[best]
+    return rows[chosen]
+
+
 def _cluster(rows: Floats, weights: Floats, count: int, seed: int) -> Floats:
     rows, weights = rows[weights > 0], weights[weights > 0]
     if len(rows) <= count:
         return rows
     alone, random = or_alone(None), np.random.RandomState(seed)
-    held, moved, results = Holdings(alone, Points(rows, weights)), rows - rows.mean(axis=0), []
+    held, results = Holdings(alone, Points(rows, weights)), []
     for _ in range(TRIES):
-        _, chosen = kmeans_plusplus(moved, count, sample_weight=weights, random_state=random)
-        for step in itertools.islice(steps(alone, held, rows[chosen]), STEPS):
+        start = _spread_out(rows, weights, count, random)
+        for step in itertools.islice(steps(alone, held, start), STEPS):
             if not step.changed:
                 break
         results.append((settle(alone, held, step.centres), step.centres))
