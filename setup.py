@@ -3,7 +3,6 @@
 import os
 import platform
 from glob import glob
-from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
@@ -18,7 +17,7 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 
-def extension(name: str, sources: list[str], flags: list[str]) -> Extension:
+def extension(name: str, sources: list[str], *flags: str) -> Extension:
     return Extension(
         f"pycollective.{name}",
         sources,
@@ -30,22 +29,25 @@ def extension(name: str, sources: list[str], flags: list[str]) -> Extension:
     )
 
 
-native = [path for part in ("control", "engine", "transports") for path in glob(f"csrc/{part}/*.c")]
+C_LAYERS = ("base", "control", "transports", "shm", "engine")
+c_sources = sorted(path for layer in C_LAYERS for path in glob(f"csrc/{layer}/*.c"))
 extensions = [
-    extension("_core", ["csrc/core.pyx", *sorted(native)], []),
-    extension("_values._columns", ["csrc/values/columns.pyx", "csrc/values/append.c"], []),
-    extension("mpi._collectives", ["csrc/mpi/collectives.pyx"], []),
-]
-extensions += [
-    extension(f"_kernels.{name}", [f"csrc/kernels/{name}.pyx"], flags)
-    for name, flags in INSTRUCTION_SETS.items()
-]
-extensions += [
-    extension(f"_values._{name}", [f"csrc/values/{name}.pyx"], [])
-    for name in ("wire", "keys", "rows", "aliases")
-]
-extensions += [
-    extension(f"train._{Path(path).stem}", [path], []) for path in sorted(glob("csrc/train/*.pyx"))
+    extension("_core.compiled", ["csrc/core/core.pyx", *c_sources]),
+    extension("_values._columns", ["csrc/values/columns.pyx", "csrc/values/append.c"]),
+    extension("_values._aliases", ["csrc/values/aliases.pyx"]),
+    extension("_values._keys", ["csrc/values/keys.pyx"]),
+    extension("_values._rows", ["csrc/values/rows.pyx"]),
+    extension("_values._wire", ["csrc/values/wire.pyx"]),
+    extension("mpi._collectives", ["csrc/mpi/collectives.pyx"]),
+    extension("train._boosting._trees", ["csrc/train/trees.pyx"]),
+    extension("train._kmeans._lloyd", ["csrc/train/lloyd.pyx"]),
+    extension("train._linear._descent", ["csrc/train/descent.pyx"]),
+    extension("train._linear._moments", ["csrc/train/moments.pyx"]),
+    extension("train._reading._parsers", ["csrc/train/parsers.pyx"]),
+    *(
+        extension(f"_core.kernels.{name}", [f"csrc/kernels/{name}.pyx"], *flags)
+        for name, flags in INSTRUCTION_SETS.items()
+    ),
 ]
 
 setup(

@@ -10,7 +10,7 @@ import shaped
 from matplotlib.figure import Figure
 from report import DOCS, Targets, figure, publish, table
 
-from pycollective import _selection
+from pycollective._schedules import selection
 
 COLLECTIVES = [
     "gather",
@@ -41,7 +41,7 @@ def collectives(machines, targets):
         for name, time, floor in zip(COLLECTIVES, ours, floors, strict=True):
             limit = 1.15 if hosts == 8 else 1.10
             targets.at_most(f"{name} on {hosts} hosts, over the floor", time / floor, limit)
-            model = _selection.cheapest("network", name, hosts, shaped.WHOLE_BYTES)[1]
+            model = selection.cheapest("network", name, hosts, shaped.WHOLE_BYTES)[1]
             errors.append(model * 1e3 / time)
         results[hosts] = {
             "pycollective": ours,

@@ -3,7 +3,7 @@
     python bench/selection.py host       # shared memory, loopback and MPI
     python bench/selection.py network    # as root, with iproute2
 
-It rewrites docs/algorithms.md's tables, and prints a row for _selection.PRICES beside the shipped
+It rewrites docs/algorithms.md's tables, and prints a row for selection.PRICES beside the shipped
 one. The status is 1 if the default is more than 15% slower than the best in any cell.
 """
 
@@ -18,11 +18,11 @@ from host import SIZES
 from report import Targets, figure, publish, table
 from scipy.optimize import nnls
 
-from pycollective import _selection
 from pycollective._cli.bench_cases import COLLECTIVES
 from pycollective._cli.bench_report import size_text
-from pycollective._schedule import SLICE_BYTES
-from pycollective._selection import PRICES, TABLE, Prices
+from pycollective._schedules import selection
+from pycollective._schedules.schedule import SLICE_BYTES
+from pycollective._schedules.selection import PRICES, TABLE, Prices
 
 FORCED = [f"forced.{name}" for name in COLLECTIVES]
 
@@ -81,7 +81,7 @@ def predictions():
     lines = []
     for collective in ("allreduce", "broadcast"):
         for size in (8, 1 << 20, 128 << 20):
-            best = [_selection.cheapest("network", collective, count, size) for count in ranks]
+            best = [selection.cheapest("network", collective, count, size) for count in ranks]
             cells = [f"{figure(seconds * 1e3)} {name.split('_')[-1]}" for name, seconds in best]
             lines.append([f"{collective}, {size_text(size)}", *cells])
     return table(["predicted ms, by hosts", *(f"{count:,}" for count in ranks)], lines)

@@ -6,11 +6,11 @@ comm = pc.init()
 total = comm.allreduce(x)
 """
 
-from pycollective._communicator import Communicator
+from pycollective._comm.communicator import Communicator
+from pycollective._comm.start import connect, from_mpi, init
 from pycollective._errors import CollectiveError, CollectiveTimeout, MismatchError, PeerError
 from pycollective._launch.function import run
-from pycollective._selection import algorithms
-from pycollective._start import connect, from_mpi, init
+from pycollective._schedules.selection import algorithms
 from pycollective._values.sparse import Sparse
 from pycollective._version import VERSION
 

@@ -17,8 +17,9 @@ import cloudpickle
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
 from pycollective._errors import CollectiveError, CollectiveTimeout
-from pycollective._launch import driver, task
-from pycollective._launch.guest import Guest, Invitation, Outcome
+from pycollective._launch import task
+from pycollective._launch.workers import driver
+from pycollective._launch.workers.worker_rank import Guest, Invitation, Outcome
 
 with driver.extra("ray", "ray"):
     import ray

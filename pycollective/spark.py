@@ -17,9 +17,10 @@ from typing import Any, TypeVar
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
 from pycollective._errors import CollectiveError
-from pycollective._launch import driver, task
-from pycollective._launch.guest import Guest, Invitation, Outcome
+from pycollective._launch import task
 from pycollective._launch.supervisor import GRACE_SECONDS
+from pycollective._launch.workers import driver
+from pycollective._launch.workers.worker_rank import Guest, Invitation, Outcome
 
 with driver.extra("spark", "pyspark", "py4j"):
     import pyspark

@@ -11,24 +11,14 @@ PACKAGE = Path(pc.__file__).parent
 
 # From the bottom up.
 LAYERS = [
-    {"_version", "_errors", "_ops", "_schedule", "_checker", "_kernels", "_core", "_exit_status"},
-    {"_algorithms", "_transports", "_bootstrap"},
-    {"_selection", "_executor"},
-    {"_values", "_compression"},
-    {
-        "_backlog",
-        "_calls",
-        "_empty",
-        "_faults",
-        "_movement",
-        "_reductions",
-        "_support",
-        "_group",
-        "_lifecycle",
-        "_threads",
-        "_recovery",
-    },
-    {"_communicator", "_start", "_launch"},
+    {"_version", "_errors"},
+    {"_core"},
+    {"_schedules", "_transports"},
+    {"_bootstrap"},
+    {"_values"},
+    {"_collectives"},
+    {"_comm"},
+    {"_launch"},
     {"__init__"},
     {"train", "mpi", "torch", "spark", "ray", "dask"},
     {"_cli", "__main__"},
@@ -56,7 +46,7 @@ def test_imports_point_down():
     assert len(edges) > 100
     for importer, imported, name in edges:
         assert LEVEL[imported] <= LEVEL[importer], f"{importer} imports {name}"
-        assert {importer, imported} != {"_algorithms", "_transports"}
+        assert {importer, imported} != {"_schedules", "_transports"}
 
 
 def test_train_uses_only_the_public_communicator():

@@ -2,7 +2,7 @@
 #pragma once
 #include <ifaddrs.h>
 
-#include "control/node.h"
+#include "control/endpoint.h"
 
 /* A numeric IPv4 or IPv6 host; or, with a port of -1, a Unix path of `size` bytes. */
 bool pc_address_parse(pc_address *address, const char *host, size_t size, int port);

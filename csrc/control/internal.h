@@ -2,8 +2,8 @@
 #pragma once
 #include <pthread.h>
 
-#include "control/channel.h"
-#include "control/node.h"
+#include "control/monitor.h"
+#include "control/endpoint.h"
 
 extern pthread_mutex_t pc_lock;
 

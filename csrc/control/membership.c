@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "control/internal.h"
-#include "platform.h"
+#include "base/platform.h"
 
 void pc_peer_cut_off(pc_node *node, int rank, enum pc_fault_kind kind, int error) {
     pc_peer *peer = &node->peers[rank];

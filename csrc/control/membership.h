@@ -1,11 +1,11 @@
-/* What the agreement after a failure (_bootstrap/agreement.py) needs of the control plane: which
+/* What the agreement after a failure (_comm/agreement.py) needs of the control plane: which
  * members are dead, which are only out of reach, and messages that still pass on a failed channel.
  *
  * The agreement is safe only if a rank that has been cut off never counts the rank that cut it off
  * as dead. So a cut is announced to its victim ahead of every later frame, and a death counts only
  * for a witness that cannot have missed such an announcement. */
 #pragma once
-#include "control/channel.h"
+#include "control/monitor.h"
 
 enum pc_health {
     PC_UNREACHED, /* no connection yet */

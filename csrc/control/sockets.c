@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "control/internal.h"
-#include "platform.h"
+#include "base/platform.h"
 
 enum { STRANGER_LIMIT = 128, BACKLOG_LIMIT = 1 << 22 };
 

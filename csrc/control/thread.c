@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "control/internal.h"
-#include "platform.h"
+#include "base/platform.h"
 
 pthread_mutex_t pc_lock = PTHREAD_MUTEX_INITIALIZER;
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "transports/copying.h"
+#include "shm/copying.h"
 
 enum { WATCHED = 64, BULK_BYTES = 128 << 10 };
 #define VERDICT_SECONDS 3

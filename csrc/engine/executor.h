@@ -2,7 +2,7 @@
 #pragma once
 #include "engine/task.h"
 #include "engine/wait.h"
-#include "transports/link.h"
+#include "transports/transport.h"
 
 enum pc_action { PC_SEND, PC_RECEIVE, PC_REDUCE_LEFT, PC_REDUCE_RIGHT }; /* where theirs goes */
 

@@ -7,8 +7,8 @@
 #pragma once
 #include <poll.h>
 
-#include "control/channel.h"
-#include "platform.h"
+#include "control/monitor.h"
+#include "base/platform.h"
 
 typedef struct pc_waiter {
     pc_channel *channel;

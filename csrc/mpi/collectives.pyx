@@ -17,7 +17,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from native cimport *
+from core.native cimport *
 
 import numbers
 import threading
@@ -25,7 +25,8 @@ import threading
 import numpy as np
 from mpi4py import MPI
 
-from pycollective import _core, _ops
+from pycollective import _core
+from pycollective._core import codes as _codes
 from pycollective.mpi import _datatypes, _memory
 
 cnp.import_array()

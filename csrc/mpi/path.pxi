@@ -60,7 +60,7 @@ cdef class Path:
     cdef int decline(self, int name, int root) except -1:
         """Puts on record a call that goes to MPI. Should a rank wait for it with us, in a program
         that breaks MPI's rules, it gets a MismatchError where it would hang."""
-        self.engine.begin((name, 0, root, 0, 0), [_ops.Word.NAMED, len(DECLINED), *DECLINED])
+        self.engine.begin((name, 0, root, 0, 0), [_codes.Word.NAMED, len(DECLINED), *DECLINED])
         self.engine.end()
         return 0
 

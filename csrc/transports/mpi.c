@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "platform.h"
+#include "base/platform.h"
 
 /* A short message travels whole. A longer one sends its header first, and its blocks are received
  * only once that header has been checked, so MPI never sees a receive that is too short. */

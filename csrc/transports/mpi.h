@@ -4,7 +4,7 @@
  * every MPI. A handle is an int in some and a pointer in others; either travels in a register, and
  * fits a zeroed word. */
 #pragma once
-#include "transports/link.h"
+#include "transports/transport.h"
 
 typedef uintptr_t pc_mpi_handle;
 typedef int (*pc_mpi_post)(void *data, int count, pc_mpi_handle type, int peer, int tag, pc_mpi_handle comm,

@@ -7,7 +7,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "platform.h"
+#include "base/platform.h"
 
 enum { UNASKED = -1, ASKED = -2, SPANS_AT_ONCE = 256 };
 

@@ -2,7 +2,7 @@
 
 from cpython.ref cimport PyObject
 
-from pycollective._ops import NESTING_LIMIT
+from pycollective._core.codes import NESTING_LIMIT
 
 cdef extern from "Python.h":
     Py_ssize_t Py_REFCNT(PyObject *x)

@@ -10,7 +10,7 @@ from libc.string cimport memcpy
 
 import numpy as np
 
-from pycollective._ops import NESTING_LIMIT
+from pycollective._core.codes import NESTING_LIMIT
 
 include "hashing.pxi"
 

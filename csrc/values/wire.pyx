@@ -28,7 +28,7 @@ import msgpack
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from pycollective._ops import Bundle
+from pycollective._core.codes import Bundle
 from pycollective._values import attributes
 from pycollective._values.devices import Ticket
 from pycollective._values.libraries import LIBRARIES, library_for

@@ -4,7 +4,7 @@ import secrets
 from typing import Any, NamedTuple
 
 from pycollective._bootstrap import cores, network
-from pycollective._bootstrap.meeting import Meeting
+from pycollective._bootstrap.bootstrap import Meeting
 from pycollective._bootstrap.settings import Settings
 from pycollective._core import Node
 from pycollective._errors import MismatchError

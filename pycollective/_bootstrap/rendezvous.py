@@ -14,8 +14,8 @@ import msgpack
 from pycollective import _errors
 from pycollective._bootstrap import network
 from pycollective._bootstrap.launchers import Address
-from pycollective._bootstrap.polling import ticks
 from pycollective._core import FOR_JOIN, Node
+from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveError, CollectiveTimeout, MismatchError, PeerError
 
 MESSAGE_LIMIT = 1 << 26

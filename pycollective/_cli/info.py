@@ -13,6 +13,7 @@ import pycollective as pc
 from pycollective import _core
 from pycollective._bootstrap import cores, launchers, network, settings
 from pycollective._cli import mpirun, output
+from pycollective._core import compiled
 from pycollective._transports.mpi import INSTALL_HINT
 
 _LIBRARY = (
@@ -75,7 +76,7 @@ def main(args: argparse.Namespace) -> int:
         "pycollective": f"{pc.__version__}, in {Path(pc.__file__).parent}",
         "Python": f"{platform.python_version()}, with NumPy {np.__version__}",
         "system": f"{platform.system()} {platform.machine()}, {cores.usable()} usable cores",
-        "compiled core": Path(_core.__file__).name,
+        "compiled core": Path(compiled.__file__).name,
         "SIMD level": _core.SIMD_LEVELS[-1],
         "MPI library": library or "none",
         "mpirun": launcher or "none",

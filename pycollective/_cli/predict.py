@@ -39,11 +39,11 @@ def _lines(model: Any, X: Any, probability: bool) -> str:
 
 def _predict(comm: pc.Communicator, args: argparse.Namespace) -> None:
     from pycollective._cli.train_job import read_for
-    from pycollective.train import _model_file
-    from pycollective.train._agreement import together
+    from pycollective.train._base.agreement import together
     from pycollective.train._reading.shard import Request
+    from pycollective.train._storage import model_file
 
-    model, columns, label, bare = together(comm, lambda: _model_file.load(args.model))
+    model, columns, label, bare = together(comm, lambda: model_file.load(args.model))
     if args.probability and not hasattr(model, "predict_proba"):
         raise ValueError(f"{args.model} holds a model that gives no probabilities.")
     label = label if args.label is None else args.label

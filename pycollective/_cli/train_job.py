@@ -11,12 +11,12 @@ import pycollective as pc
 from pycollective import train
 from pycollective._cli import output, train_columns, train_labels, train_report
 from pycollective._cli.train_models import MODELS
-from pycollective.train import _archive, _model_file
-from pycollective.train._agreement import together
-from pycollective.train._arguments import is_text
-from pycollective.train._estimator import Watch
+from pycollective.train._base.agreement import together
+from pycollective.train._base.arguments import is_text
+from pycollective.train._base.estimator import Watch
 from pycollective.train._reading import read
 from pycollective.train._reading.shard import Request, Shard
+from pycollective.train._storage import archive, model_file
 
 
 def read_for(model: Any, paths: list[str], comm: pc.Communicator, request: Request) -> Shard:
@@ -63,7 +63,7 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
     model = getattr(train, MODELS[args.model].estimator)(**args.parameters, comm=comm)
     model._check_parameters()
     targets = [path for path in (args.output, args.checkpoint, args.plot) if path and speaks]
-    together(comm, lambda: list(map(_archive.check_writable, targets)))
+    together(comm, lambda: list(map(archive.check_writable, targets)))
 
     columns = args.columns and [name.strip() for name in args.columns.split(",")]
     request = Request(args.format, args.label, columns, header=args.header)
@@ -88,8 +88,8 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
 
     def write() -> None:
         if args.output and speaks:
-            saved = _model_file.Saved(model, data.columns, args.label, request.bare)
-            _model_file.save(args.output, saved)
+            saved = model_file.Saved(model, data.columns, args.label, request.bare)
+            model_file.save(args.output, saved)
         if args.plot and speaks:
             curve = progress.curve or [(outcome.iterations, outcome.objective)]
             train_report.plot(report, curve, args.plot)

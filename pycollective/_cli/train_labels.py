@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sklearn.base import is_classifier
 
 import pycollective as pc
-from pycollective.train._arguments import all_classes, class_numbers, is_text
+from pycollective.train._base.arguments import all_classes, class_numbers, is_text
 from pycollective.train._reading.shard import Shard
 
 FEW_CLASSES = 10  # up to this many values are always taken for classes

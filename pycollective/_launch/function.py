@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import IO, Any, TypeVar
 
-from pycollective import _lifecycle, _start
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, resolve
+from pycollective._comm import lifecycle, start
 from pycollective._errors import PeerError, writing
 from pycollective._launch import task
 from pycollective._launch.supervisor import Rank, Supervisor
@@ -125,15 +125,15 @@ def work(task_fd: int, answer_fd: int) -> None:
             fn, args, settings, sys.argv = pickle.loads(order)
         _importing = False
         os.close(task_fd)
-        comm = _start.init_with(settings)
+        comm = start.init_with(settings)
         pickled = task.pickle_result(fn(comm, *args))
-        _lifecycle.close_all()
+        lifecycle.close_all()
         moment = time.monotonic()
     except BaseException as error:
         if os.getpid() != pid:
             raise
         moment, trace = time.monotonic(), traceback.format_exc()
-        _lifecycle.crash(error)
+        lifecycle.crash(error)
         pickled = task.pickle_error(error)
     with writing(tempfile.gettempdir()), open(answer_fd, "wb") as answer:
         pickle.dump((moment, pickled, trace), answer, protocol=5)

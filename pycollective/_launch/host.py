@@ -13,6 +13,8 @@ from typing import IO, NamedTuple, Protocol
 
 from pycollective._bootstrap import cores, supervisor_link
 
+PARENT_DEATH_SIGNAL = str(Path(__file__).with_name("parent_death_signal.py"))
+
 
 class Event(NamedTuple):
     rank: int
@@ -91,7 +93,6 @@ class LocalHost:
         if not any(env.get(name) for name in cores.THREAD_VARIABLES):
             threads = max(cores.usable() // len(ranks), 1)
             env.update(dict.fromkeys(cores.THREAD_VARIABLES, str(threads)))
-        tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py"))]
         for rank in ranks:
             arguments, fds = command(rank)
             ours, theirs = socket.socketpair()
@@ -103,7 +104,7 @@ class LocalHost:
             links = {name: supervisor_link.describe(fd) for name, fd in sockets.items()}
             with theirs:
                 process = self._processes[rank] = subprocess.Popen(
-                    [*tether, str(os.getpid()), *arguments],
+                    [sys.executable, "-I", "-S", PARENT_DEATH_SIGNAL, str(os.getpid()), *arguments],
                     env={**env, **links, "PYCOLLECTIVE_RANK": str(rank)},
                     stdin=None if stdin and rank == 0 else subprocess.DEVNULL,
                     stdout=subprocess.PIPE,

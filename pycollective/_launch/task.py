@@ -5,8 +5,8 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from pycollective import _calls
 from pycollective._bootstrap.settings import Settings
+from pycollective._collectives import calls
 from pycollective._errors import PeerError
 
 
@@ -24,7 +24,7 @@ def check(fn: object, args: object, settings: Settings) -> None:
 
 
 def size_of(nprocs: object) -> int:
-    if (size := _calls.integer("nprocs", nprocs)) < 1:
+    if (size := calls.integer("nprocs", nprocs)) < 1:
         raise ValueError(f"nprocs={size} must be 1 or more.")
     return size
 

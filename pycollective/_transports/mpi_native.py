@@ -7,7 +7,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from pycollective._ops import COLLECTIVES, DTYPES, OPS, REDUCTIONS
+from pycollective._core.codes import COLLECTIVES, DTYPES, OPS, REDUCTIONS
 
 Bytes = NDArray[np.uint8]
 Block = tuple[Any, Any, int]  # what this rank gives and gets, as Bytes or None; the size

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from pycollective._bootstrap.polling import ticks
 from pycollective._core import Engine
+from pycollective._core.polling import ticks
 
 ABORT_SECONDS = 5
 

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pycollective._ops import Op
+from pycollective._core.codes import Op
 
 _Column = list[Any] | NDArray[Any]
 _C = TypeVar("_C", bound=_Column)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycollective._core import dtype_code
+from pycollective._core.codes import BITWISE_OPS, DTYPES, ELEMENTWISE_OPS, Word
 from pycollective._errors import MismatchError
-from pycollective._ops import BITWISE_OPS, DTYPES, ELEMENTWISE_OPS, Word
 from pycollective._values import attributes, devices, libraries, subclasses
 from pycollective._values.kind import Kind, named, refusal, register, spell, unchanged
 from pycollective._values.libraries import layout, like, to_host

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from pycollective._core.codes import Op
 from pycollective._errors import MismatchError
-from pycollective._ops import Op
 from pycollective._values import _columns, _keys, attributes, kind
 
 Dict = dict[Any, Any]

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from pycollective._core.codes import NESTING_LIMIT, Op, Word
 from pycollective._errors import MismatchError, enumerate_words
-from pycollective._ops import NESTING_LIMIT, Op, Word
 from pycollective._values import subclasses
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pycollective._ops import BITWISE_OPS, ELEMENTWISE_OPS, Word
+from pycollective._core.codes import BITWISE_OPS, ELEMENTWISE_OPS, Word
 from pycollective._values import arrays
 from pycollective._values.kind import Kind, refusal, register
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycollective._core import sum_kernel
+from pycollective._core.codes import Word
 from pycollective._errors import MismatchError
-from pycollective._ops import Word
 from pycollective._values import _rows, arrays, kind, subclasses
 
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from pycollective._core.codes import Word
 from pycollective._errors import MismatchError
-from pycollective._ops import Word
 from pycollective._values import attributes, kind
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from mpi4py import MPI
 
 from pycollective._core import dtype_code
-from pycollective._ops import OPS
+from pycollective._core.codes import OPS
 
 
 def _handles(names: str) -> set[int]:

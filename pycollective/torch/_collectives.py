@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from pycollective._communicator import Communicator
+from pycollective._comm.communicator import Communicator
 from pycollective._errors import OutMismatchError
 from pycollective._values.libraries import Array
 from pycollective._values.sparse import Sparse

@@ -15,13 +15,13 @@ from typing import Any
 
 import msgpack
 
-from pycollective import _start
 from pycollective._bootstrap import network
-from pycollective._bootstrap.polling import ticks
 from pycollective._bootstrap.settings import resolve
 from pycollective._bootstrap.token import key_of
-from pycollective._communicator import Communicator
+from pycollective._comm import start
+from pycollective._comm.communicator import Communicator
 from pycollective._core import Node
+from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveTimeout, PeerError, name_ranks
 
 
@@ -96,7 +96,7 @@ def join(store: Any, rank: int, size: int, timeout: float) -> Communicator:
             )
         key = key_of(meeting.session + os.environ.get("PYCOLLECTIVE_TOKEN", ""))
         node = Node(key, rank, size, settings.silence_timeout)
-        comm = _start._assemble(node, meeting, settings, None)
+        comm = start._assemble(node, meeting, settings, None)
     except BaseException as error:
         meeting.give_up(error)
         raise

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pycollective import _lifecycle
-from pycollective._communicator import Communicator
+from pycollective._comm import lifecycle
+from pycollective._comm.communicator import Communicator
 from pycollective.torch import _collectives as ours
 from pycollective.torch import _joining
-from pycollective.torch._letters import Letters
+from pycollective.torch._messages import Letters
 from pycollective.torch._work import Done, Submitted, Tensors
 
 NAME = "pycollective"
@@ -154,7 +154,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             warnings.warn(f"The process group ended with {error!r}", RuntimeWarning, stacklevel=3)
 
     def abort(self) -> None:
-        _lifecycle.close([self._comm._group], RuntimeError("the process group was aborted"))
+        lifecycle.close([self._comm._group], RuntimeError("the process group was aborted"))
 
     def getBackendName(self) -> str:
         return NAME

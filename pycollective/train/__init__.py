@@ -7,11 +7,11 @@ model = train.LogisticRegression(C=1.0, comm=comm).fit(data.X, data.y)
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pycollective.train._averager import ParameterAverager
-from pycollective.train._lbfgs import MinimizeResult, minimize
-from pycollective.train._metrics import confusion_matrix, roc_auc
-from pycollective.train._quantiles import quantiles
-from pycollective.train._server import ParameterServer
+from pycollective.train._optimize.lbfgs import MinimizeResult, minimize
+from pycollective.train._stats.metrics import confusion_matrix, roc_auc
+from pycollective.train._stats.quantiles import quantiles
+from pycollective.train._sync.averager import ParameterAverager
+from pycollective.train._sync.server import ParameterServer
 
 if TYPE_CHECKING:
     from pycollective.train._boosting import (
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
         HistGradientBoostingRegressor,
     )
     from pycollective.train._kmeans import KMeans
-    from pycollective.train._logistic import LogisticRegression
+    from pycollective.train._linear.logistic import LogisticRegression
+    from pycollective.train._linear.ridge import Ridge
+    from pycollective.train._linear.sgd import SGDClassifier
     from pycollective.train._reading import read_shard
-    from pycollective.train._ridge import Ridge
-    from pycollective.train._sgd import SGDClassifier
 
 __all__ = [
     "HistGradientBoostingClassifier",
@@ -45,9 +45,9 @@ _NEED_THE_EXTRA = {
     "HistGradientBoostingClassifier": "_boosting",
     "HistGradientBoostingRegressor": "_boosting",
     "KMeans": "_kmeans",
-    "LogisticRegression": "_logistic",
-    "Ridge": "_ridge",
-    "SGDClassifier": "_sgd",
+    "LogisticRegression": "_linear.logistic",
+    "Ridge": "_linear.ridge",
+    "SGDClassifier": "_linear.sgd",
     "read_shard": "_reading",
 }
 

@@ -62,10 +62,10 @@ def test_from_mpi_leaves_the_programs_traffic_alone(mpi, transport):
 
 
 def test_an_mpi_whose_functions_are_hidden(mpi, monkeypatch):
-    from pycollective._transports import mpi_link
+    from pycollective._transports import mpi_transport
 
-    assert mpi_link.is_available()
-    monkeypatch.setattr(mpi_link, "NAMES", ("MPI_Hidden",))
+    assert mpi_transport.is_available()
+    monkeypatch.setattr(mpi_transport, "NAMES", ("MPI_Hidden",))
     with pytest.raises(pc.CollectiveError, match="hides MPI's functions"):
         pc.from_mpi(mpi.COMM_WORLD, transport="mpi")
     with pc.from_mpi(mpi.COMM_WORLD, transport="tcp") as comm:

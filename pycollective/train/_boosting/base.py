@@ -12,17 +12,17 @@ import scipy.sparse
 from sklearn.utils import check_random_state
 
 import pycollective as pc
-from pycollective.train._agreement import together
-from pycollective.train._arguments import Floats, choice, real, whole
+from pycollective.train._base.agreement import together
+from pycollective.train._base.arguments import Floats, choice, real, whole
+from pycollective.train._base.estimator import Estimator, Outcome, Rows, Watch
+from pycollective.train._base.row_sampler import Lottery, common_seed
 from pycollective.train._boosting import bins
 from pycollective.train._boosting.fixed_point import Longs
 from pycollective.train._boosting.forest import Forest
 from pycollective.train._boosting.grower import Grower, Limits
 from pycollective.train._boosting.history import History
 from pycollective.train._boosting.objective import Loss, Objective
-from pycollective.train._checkpoint import Checkpoint
-from pycollective.train._estimator import Estimator, Outcome, Rows, Watch
-from pycollective.train._lottery import Lottery, common_seed
+from pycollective.train._storage.checkpoint import Checkpoint
 
 MOST_ROWS_WITHOUT_EARLY_STOPPING = 10_000
 WIDEST_WEIGHT_RATIO = 1e8  # a hessian is rounded to 2**-36 of the largest

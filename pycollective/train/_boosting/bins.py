@@ -9,10 +9,10 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train import _trees
-from pycollective.train._arguments import Floats
+from pycollective.train._base.arguments import Floats
+from pycollective.train._base.estimator import Matrix
+from pycollective.train._boosting import _trees
 from pycollective.train._boosting.fixed_point import Longs, whole_weights
-from pycollective.train._estimator import Matrix
 
 SAMPLE_ROWS = 200_000
 

@@ -8,11 +8,11 @@ import scipy.special
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._arguments import Floats, choice
+from pycollective.train._base.arguments import Floats, choice
+from pycollective.train._base.estimator import Classifier, Outcome, Rows, Watch
 from pycollective.train._boosting.base import Boosting
 from pycollective.train._boosting.fixed_point import group_sums
 from pycollective.train._boosting.objective import Loss
-from pycollective.train._estimator import Classifier, Outcome, Rows, Watch
 
 
 def _decisions(scores: Floats) -> Floats:

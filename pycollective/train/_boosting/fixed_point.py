@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._arguments import Floats
-from pycollective.train._trees import rounded_sum
+from pycollective.train._base.arguments import Floats
+from pycollective.train._boosting._trees import rounded_sum
 
 Longs = NDArray[np.int64]
 DOUBLE_BITS = 52  # up to which np.bincount's sums of whole numbers are exact

@@ -6,10 +6,10 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from pycollective.train import _trees
-from pycollective.train._arguments import Floats
+from pycollective.train._base.arguments import Floats
+from pycollective.train._base.estimator import Matrix
+from pycollective.train._boosting import _trees
 from pycollective.train._boosting.fixed_point import Longs
-from pycollective.train._estimator import Matrix
 
 # As in csrc/train/tree_walk.pxi, and in model files.
 NODE = np.dtype([("value", "f8"), ("column", "i4"), ("left", "i4"), ("missing_left", "u1")])

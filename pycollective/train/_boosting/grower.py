@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train import _trees
+from pycollective.train._boosting import _trees
 from pycollective.train._boosting.bins import Bins
 from pycollective.train._boosting.fixed_point import Longs
 from pycollective.train._boosting.forest import Tree

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from pycollective.train._arguments import Floats
+from pycollective.train._base.arguments import Floats
 from pycollective.train._boosting.forest import Tree
-from pycollective.train._checkpoint import State
+from pycollective.train._storage.checkpoint import State
 
 
 @dataclass

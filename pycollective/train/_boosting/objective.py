@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train import _trees
-from pycollective.train._arguments import Floats
-from pycollective.train._boosting import fixed_point
+from pycollective.train._base.arguments import Floats
+from pycollective.train._boosting import _trees, fixed_point
 from pycollective.train._boosting.fixed_point import Longs, scale_for, term_bits
 
 LEAST_SHARE = 1e-15  # of a class, or of a mean under a logarithm

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 import pycollective as pc
-from pycollective.train._arguments import Floats, choice, real
+from pycollective.train._base.arguments import Floats, choice, real
+from pycollective.train._base.estimator import Outcome, Regressor, Rows, Watch
 from pycollective.train._boosting.base import Boosting
 from pycollective.train._boosting.objective import Loss
-from pycollective.train._estimator import Outcome, Regressor, Rows, Watch
 
 LOSSES = ("squared_error", "absolute_error", "quantile", "poisson", "gamma")
 

@@ -13,9 +13,9 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import pycollective as pc
-from pycollective.train._agreement import together
-from pycollective.train._alone import or_alone
-from pycollective.train._arguments import (
+from pycollective.train._base.agreement import together
+from pycollective.train._base.alone import or_alone
+from pycollective.train._base.arguments import (
     Floats,
     choice,
     is_cupy,
@@ -25,14 +25,14 @@ from pycollective.train._arguments import (
     row_weights,
     whole,
 )
-from pycollective.train._checkpoint import Checkpoint, State
-from pycollective.train._estimator import Estimator, Matrix, Outcome, Rows, Watch
+from pycollective.train._base.estimator import Estimator, Matrix, Outcome, Rows, Watch
+from pycollective.train._base.row_sampler import Lottery, common_seed
 from pycollective.train._kmeans import gpu, seeding
 from pycollective.train._kmeans.holdings import Holdings
 from pycollective.train._kmeans.points import Centres, Points, host_points
 from pycollective.train._kmeans.steps import Spread, settle, steps
-from pycollective.train._linear import check_memory
-from pycollective.train._lottery import Lottery, common_seed
+from pycollective.train._linear.base import check_memory
+from pycollective.train._storage.checkpoint import Checkpoint, State
 
 
 def _points(X: Matrix, weights: Floats) -> Points:

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from pycollective.train._arguments import Floats, is_cupy, on_host
+from pycollective.train._base.arguments import Floats, is_cupy, on_host
 from pycollective.train._kmeans.points import Centres, Labels, Points
 
 CHUNK_NUMBERS = 1 << 24  # in one temporary array

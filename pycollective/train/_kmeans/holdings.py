@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._arguments import Floats
+from pycollective.train._base.arguments import Floats
 from pycollective.train._kmeans.points import Labels, Points
 
 # Speeds are measured for this long before they count: several of a scheduler's time slices.

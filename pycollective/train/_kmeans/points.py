@@ -6,9 +6,9 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from pycollective.train import _lloyd
-from pycollective.train._arguments import Floats
-from pycollective.train._estimator import Matrix
+from pycollective.train._base.arguments import Floats
+from pycollective.train._base.estimator import Matrix
+from pycollective.train._kmeans import _lloyd
 
 Labels = NDArray[np.int32]
 CHUNK_BYTES = 1 << 18  # of rows and their products, which are read twice and should stay in cache

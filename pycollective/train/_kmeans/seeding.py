@@ -10,13 +10,13 @@ import itertools
 import numpy as np
 
 import pycollective as pc
-from pycollective.train._agreement import together
-from pycollective.train._alone import or_alone
-from pycollective.train._arguments import Floats
+from pycollective.train._base.agreement import together
+from pycollective.train._base.alone import or_alone
+from pycollective.train._base.arguments import Floats
+from pycollective.train._base.row_sampler import Lottery
 from pycollective.train._kmeans.holdings import Holdings
 from pycollective.train._kmeans.points import CANCELLED, Centres, Points
 from pycollective.train._kmeans.steps import finite, settle, steps
-from pycollective.train._lottery import Lottery
 
 ROUNDS = 5
 OVERSAMPLING = 2

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pycollective as pc
-from pycollective.train._arguments import Floats
+from pycollective.train._base.arguments import Floats
 from pycollective.train._kmeans.holdings import Holdings
 from pycollective.train._kmeans.points import Centres, Points
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import pycollective as pc
-from pycollective.train._agreement import agree, together
-from pycollective.train._alone import or_alone
-from pycollective.train._arguments import choice
+from pycollective.train._base.agreement import agree, together
+from pycollective.train._base.alone import or_alone
+from pycollective.train._base.arguments import choice
 from pycollective.train._reading import parts as files
 from pycollective.train._reading.names import Names
 from pycollective.train._reading.shard import Paths, Request, Shard

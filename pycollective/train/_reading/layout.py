@@ -5,7 +5,7 @@ import csv
 import re
 from typing import NamedTuple
 
-from pycollective.train._parsers import MISSING
+from pycollective.train._reading._parsers import MISSING
 from pycollective.train._reading.names import decode
 from pycollective.train._reading.parts import Part
 

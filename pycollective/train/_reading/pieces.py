@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import pycollective as pc
-from pycollective.train._agreement import together
-from pycollective.train._parsers import Parser
+from pycollective.train._base.agreement import together
+from pycollective.train._reading._parsers import Parser
 from pycollective.train._reading.parts import Part
 
 P = TypeVar("P", bound=Parser)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from pycollective.train._arguments import Floats
+from pycollective.train._base.arguments import Floats
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

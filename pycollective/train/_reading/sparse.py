@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._parsers import LibsvmParser, SparseParser, Vocabulary, YtkParser
+from pycollective.train._reading._parsers import LibsvmParser, SparseParser, Vocabulary, YtkParser
 from pycollective.train._reading.names import Names
 from pycollective.train._reading.parts import Part
 from pycollective.train._reading.pieces import Share

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._agreement import together
-from pycollective.train._arguments import text_array
-from pycollective.train._parsers import MISSING, ROLES, TableParser
+from pycollective.train._base.agreement import together
+from pycollective.train._base.arguments import text_array
+from pycollective.train._reading._parsers import MISSING, ROLES, TableParser
 from pycollective.train._reading.layout import LABEL_NAMES, Layout, sniff
 from pycollective.train._reading.names import Names, decode
 from pycollective.train._reading.parts import Part

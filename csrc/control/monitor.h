@@ -1,0 +1,124 @@
+/* A channel is one communicator's side of the control plane: its numbered calls, what it knows of
+ * the other members, and the first fault.
+ *
+ * A member keeps control sockets to its neighbours, the ranks at distances of ±1, 2, 4, ..., and
+ * opens one to any other rank that it has waited for. Neighbours notice a death, faults are
+ * flooded, and statuses are compared wherever they arrive. */
+#pragma once
+#include <stdatomic.h>
+#include <string.h>
+
+#include "control/endpoint.h"
+#include "control/signature.h"
+
+#define PC_HISTORY_LENGTH 256
+#define PC_FAULT_RANKS 256
+
+enum pc_fault_kind {
+    PC_MISMATCH = 1,   /* ranks[0] and ranks[1] made calls[0] and calls[1] */
+    PC_DIED,           /* it was on the reporter's host, and its sockets closed without a goodbye */
+    PC_DISCONNECTED,   /* it may be alive; `text` is the system's reason, if there is one */
+    PC_SILENT,         /* no heartbeat for silence_timeout */
+    PC_LEFT,           /* it closed, or exited, before making `call`; 0 for a send */
+    PC_FAILED,         /* `text` is the cause */
+    PC_TIMEOUT,        /* `ranks` had not reached calls[0], or a send if `call` is 0 */
+    PC_NO_DESCRIPTORS, /* ranks[0] could not open a socket */
+    PC_FORKED,         /* this and the next are not told to others */
+    PC_STOPPED
+};
+
+typedef struct {
+    int32_t kind, reporter, rank_count, ranks[PC_FAULT_RANKS];
+    uint64_t call;
+    pc_signature calls[2]; /* a size of 0 means no longer on record */
+    char text[1024];
+} pc_fault;
+
+typedef struct {
+    int job_rank;
+    bool neighbour;
+    bool uncounted; /* a thread of this process, left out of the byte counts */
+    /* Written by the calling threads, read once they are done. */
+    bool exchanged;                        /* collective data has gone to or from it */
+    uint64_t letters_sent, letters_received;
+    /* From its last status. */
+    bool heard, left, closed, saw_us_leave, suspected;
+    uint64_t entered, completed, letters_promised;
+} pc_member;
+
+/* A message of the agreement that follows a failure; see membership.h. */
+typedef struct pc_vote {
+    struct pc_vote *next;
+    int rank; /* the sender */
+    size_t size;
+    char data[];
+} pc_vote;
+
+typedef struct pc_channel {
+    /* The calling thread writes a call's signature and then, with release, `entered`. */
+    _Atomic uint64_t entered, completed;
+    _Atomic bool failed; /* released after `fault`, which then never changes */
+    int rank, size;
+    pc_signature history[PC_HISTORY_LENGTH];
+
+    struct pc_channel *next;
+    pc_node *node;
+    uint64_t id, announced;
+    bool leaving;
+    pc_fault fault;
+    pc_vote *votes, *last_vote; /* unread, oldest first */
+    pc_member members[];
+} pc_channel;
+
+/* Every member opens its channel before any greets, so an unknown id means a closed channel. */
+pc_channel *pc_channel_open(pc_node *node, uint64_t id, const int *job_ranks, int size, int rank);
+bool pc_channel_greet(pc_channel *c); /* poll it: true once all neighbours are connected */
+void pc_channel_close(pc_channel *c);
+
+static inline bool pc_channel_failed(pc_channel *c) {
+    return atomic_load_explicit(&c->failed, memory_order_acquire);
+}
+
+static inline uint64_t pc_channel_entered(pc_channel *c) {
+    return atomic_load_explicit(&c->entered, memory_order_acquire);
+}
+
+static inline pc_signature *pc_channel_record(pc_channel *c, uint64_t call) {
+    return &c->history[call % PC_HISTORY_LENGTH];
+}
+
+/* Gives the call its number, and returns its chain. */
+static inline uint64_t pc_channel_enter(pc_channel *c, pc_signature *s) {
+    uint64_t call = pc_channel_entered(c) + 1;
+    s->chain = pc_mix(pc_channel_record(c, call - 1)->chain, s->chain);
+    /* A reader that sees any of these bytes must also see the `entered` before them: see recall. */
+    atomic_thread_fence(memory_order_release);
+    memcpy(pc_channel_record(c, call), s, offsetof(pc_signature, bytes) + s->size);
+    atomic_store_explicit(&c->entered, call, memory_order_release);
+    return s->chain;
+}
+
+static inline void pc_channel_complete(pc_channel *c) {
+    atomic_store_explicit(&c->completed, pc_channel_entered(c), memory_order_release);
+}
+
+/* Each of these makes the channel fail on all ranks, unless it has failed already. */
+void pc_channel_fail(pc_channel *c, enum pc_fault_kind kind, int rank, uint64_t call, const char *text);
+void pc_channel_time_out(pc_channel *c, uint64_t call, int awaited); /* takes up to 0.5 s */
+void pc_channel_dispute(pc_channel *c, int rank); /* its frame had another chain; takes up to 2 s */
+
+void pc_channel_stop(pc_channel *c); /* fails it here only, after the goodbye */
+
+/* Brings every member's status up to date, as far as it can in 0.5 s. */
+void pc_channel_survey(pc_channel *c);
+
+/* Sends our status and asks for the member's, so that one of the two compares them. */
+void pc_channel_probe(pc_channel *c, int rank);
+
+/* A member that has left without making `call`, for which we await `rank`; else -1. With a `call`
+ * of 0, `rank` if it has left and all its letters are here. */
+int pc_channel_deserter(pc_channel *c, uint64_t call, int rank);
+bool pc_channel_has_left(pc_channel *c, int rank);
+
+/* Says goodbye. Poll it: it returns a member that has yet to confirm our last call, else -1. */
+int pc_channel_leave(pc_channel *c);

@@ -1,0 +1,171 @@
+# The compiled base of Communicator: the methods that can be called in a tight loop.
+
+cdef dict OP_CODES = {name: code for code, name in enumerate(_codes.OPS) if code}
+cdef object SUM_NAME = "sum"
+
+
+cdef inline int op_code(op) except -1:
+    return SUM if op is SUM_NAME else OP_CODES.get(op, NO_OP) if type(op) is str else NO_OP
+
+
+cdef class Core:
+    cdef readonly Engine _engine
+    cdef Mailbox mailbox
+    cdef object on_device, ticket_type
+    cdef dict known_options  # (collective, algorithm, compress) -> their codes, once Python has passed them
+    cdef readonly int rank
+    """This rank's number, from 0 to size - 1."""
+    cdef readonly int size
+    """The number of ranks."""
+
+    def __init__(self, Engine engine not None):
+        self._engine, self.mailbox, self.known_options = engine, Mailbox(engine), {}
+        self.rank, self.size = engine.rank, engine.size
+        self.on_device, self.ticket_type = engine.support.on_device, engine.support.Ticket
+
+    cdef inline bint parse(self, Call *call, int collective, root, compress, algorithm) except -1:
+        """False unless the options are of a kind that needs no further checking."""
+        call[0] = Call(collective, NO_OP, 0, DEFAULT_ALGORITHM, UNCOMPRESSED)
+        if root is not 0:
+            if type(root) is not int or not 0 <= root < self.size:
+                return False
+            call.root = root
+        if compress is None and algorithm is None:
+            return True
+        if not (compress is None or type(compress) is str) or not (algorithm is None or type(algorithm) is str):
+            return False
+        codes = self.known_options.get((collective, algorithm, compress))
+        if codes is not None:
+            call.algorithm, call.compress = codes
+        return codes is not None
+
+    def _remember(self, int collective, algorithm, compress, codes):
+        self.known_options[collective, algorithm, compress] = codes
+
+    cdef inline int catch_up(self) except -1:
+        """Before a call reads its arguments, which may be a submitted call's `out`."""
+        return 0 if self._engine.backlog is None else self._engine.catch_up()
+
+    def _start_errand(self, int collective, x, op, root, out, algorithm):
+        cdef Call call
+        if not self.parse(&call, collective, root, None, algorithm):
+            return None
+        call.op = op_code(op)
+        return start_errand(self._engine, &call, x, out)
+
+    cdef inline object reduction(self, int collective, x, op, root, counts, out, compress, algorithm):
+        cdef Call call
+        cdef pc_signature signature
+        self.catch_up()
+        if counts is None and self.parse(&call, collective, root, compress, algorithm):
+            call.op = op_code(op)
+            if sign_value(self._engine, &signature, &call, x, out):
+                return reduce_signed(self._engine, &call, &signature, x, out)
+            views = None if isinstance(x, dict) else self._engine.support.take_views(x, out)
+            if views is not None and sign_value(self._engine, &signature, &call, views[0], views[1]):
+                result = reduce_signed(self._engine, &call, &signature, views[0], views[1])
+                return self._engine.support.restore_views(result, x, out)
+        return self._reduce(collective, x, op, root, counts, out, compress, algorithm)
+
+    cdef inline object move(self, const Call *call, x, counts, out):
+        if call.collective == PC_BROADCAST:
+            return broadcast(self._engine, call, x, out)
+        if call.collective == PC_SCATTER:
+            return scatter(self._engine, call, x, counts, out)
+        return gather(self._engine, call, x, out)
+
+    def _move_as_it_is(self, codes, x, counts, out):
+        cdef Call call = parse_call(codes)
+        return self.move(&call, x, counts, out)
+
+    cdef inline object movement(self, int collective, x, root, counts, out, compress, algorithm):
+        cdef Call call
+        self.catch_up()
+        if not (self.parse(&call, collective, root, compress, algorithm)
+                and (out is None or plain_code(out, NPY_ARRAY_CARRAY) >= 0)
+                and not (may_be_foreign(x) and self.on_device(type(x)))):
+            return self._move(collective, x, root, counts, out, compress, algorithm)
+        result = self.move(&call, x, counts, out)
+        if type(result) is self.ticket_type:  # the root has passed a device array
+            return self._redeem(collective, result, root, out, compress, algorithm)
+        return result
+
+    def allreduce(self, x, op="sum", *, out=None, compress=None, algorithm=None):
+        """Combines every rank's `x` with `op`, and returns the result on every rank."""
+        return self.reduction(PC_ALLREDUCE, x, op, 0, None, out, compress, algorithm)
+
+    def reduce(self, x, op="sum", *, root=0, out=None, compress=None, algorithm=None):
+        """Combines every rank's `x` with `op`. Returns the result on `root`, and None elsewhere."""
+        return self.reduction(PC_REDUCE, x, op, root, None, out, compress, algorithm)
+
+    def reduce_scatter(self, x, op="sum", *, counts=None, out=None, compress=None, algorithm=None):
+        """Combines every rank's `x` with `op`, and returns this rank's share of the result.
+
+        An array is split on axis 0 as np.array_split does, or into counts[rank] rows for each rank.
+        """
+        return self.reduction(PC_REDUCE_SCATTER, x, op, 0, counts, out, compress, algorithm)
+
+    def scan(self, x, op="sum", *, out=None, compress=None, algorithm=None):
+        """Returns the combination of `x` over ranks 0 to this one, inclusive."""
+        return self.reduction(PC_SCAN, x, op, 0, None, out, compress, algorithm)
+
+    def broadcast(self, x, *, root=0, out=None, compress=None, algorithm=None):
+        """Returns a copy of the root's `x` on every rank. The others may pass None."""
+        return self.movement(PC_BROADCAST, x, root, None, out, compress, algorithm)
+
+    def scatter(self, x, *, root=0, counts=None, out=None, compress=None, algorithm=None):
+        """Splits the root's `x`, and returns this rank's share. The others may pass None.
+
+        An array is split on axis 0 as np.array_split does, or into counts[rank] rows for each rank.
+        A tuple or list has one item for each rank.
+        """
+        return self.movement(PC_SCATTER, x, root, counts, out, compress, algorithm)
+
+    def allgather(self, x, *, out=None, compress=None, algorithm=None):
+        """Returns every rank's `x`, as a list in rank order; or joined on axis 0 into `out`."""
+        return self.movement(PC_ALLGATHER, x, 0, None, out, compress, algorithm)
+
+    def gather(self, x, *, root=0, out=None, compress=None, algorithm=None):
+        """As allgather on `root`. Returns None elsewhere."""
+        return self.movement(PC_GATHER, x, root, None, out, compress, algorithm)
+
+    def barrier(self):
+        """Returns once every rank has called it."""
+        cdef Call call = Call(PC_BARRIER, NO_OP, 0, DEFAULT_ALGORITHM, UNCOMPRESSED)
+        barrier(self._engine, &call)
+
+    def send(self, x, dest, *, tag=0):
+        """Sends any value to rank `dest`. It does not wait for the recv, and `x` may then change."""
+        if not (type(dest) is int and 0 <= dest < self.size and tag is 0):
+            dest, tag = self._check_letter("dest", dest, tag, None)
+        if self._engine.backlog is not None:
+            self._engine.backlog.wait(but_receives=True)
+        self.mailbox.send(x, dest, tag)
+
+    def recv(self, source, *, tag=0, out=None):
+        """Returns the next value that rank `source` sent here with this tag."""
+        view = out
+        if not (type(source) is int and 0 <= source < self.size and tag is 0
+                and (out is None or plain_code(out, NPY_ARRAY_CARRAY) >= 0)):
+            source, tag = self._check_letter("source", source, tag, out)
+            view = self._engine.support.view(out)
+        self.catch_up()
+        value = self.mailbox.recv(source, tag, view)
+        return value if view is out else out
+
+    def _mailbox(self):
+        """For letters that must not wait for submitted calls. It does not check its arguments."""
+        return self.mailbox
+
+    def probe(self, *, tag=0, timeout=0):
+        """Returns a rank whose next value with this tag is here, so that `recv` will not wait; or
+        None if there is none within `timeout` seconds, which may be math.inf."""
+        if tag is not 0:
+            _, tag = self._check_letter("source", 0, tag, None)
+        if not isinstance(timeout, (int, float, np.integer, np.floating)):
+            raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}. "
+                            "For no limit, pass math.inf.")
+        if not timeout >= 0:
+            raise ValueError(f"timeout={timeout} must be 0 or more.")
+        self.catch_up()
+        return self.mailbox.probe(tag, timeout)

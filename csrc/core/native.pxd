@@ -1,0 +1,223 @@
+# The C layer, as Cython sees it. The headers hold the documentation.
+
+from libc.stdint cimport int32_t, uint8_t, uint16_t, uint64_t, uintptr_t
+from posix.uio cimport iovec
+
+cdef extern from "<stdbool.h>":
+    ctypedef bint flag "bool"
+
+cdef extern from "base/platform.h" nogil:
+    int pc_memory_file()
+    double pc_now()
+    int pc_simd_level()
+    size_t pc_round_up(size_t n, size_t unit)
+
+cdef extern from "control/endpoint.h" nogil:
+    enum: PC_DIGEST_BYTES
+    enum pc_route:
+        PC_CONTROL_ROUTE, PC_DATA_ROUTE
+    enum: PC_FOR_JOIN, PC_FOR_SEGMENT
+    ctypedef struct pc_node
+    ctypedef struct pc_address:
+        unsigned size
+    void pc_hmac(const uint8_t *key, const void *data, size_t size, uint8_t *digest)
+    pc_node *pc_node_open(const uint8_t *key, int rank, int size, double silence_timeout)
+    void pc_node_close(pc_node *node)
+    void pc_node_start(pc_node *node, uint64_t job, double beat)
+    void pc_node_locate(pc_node *node, int rank, pc_route route, const pc_address *address)
+    int pc_node_listen(pc_node *node, int fd)
+    void pc_node_unlisten(pc_node *node, int fd)
+    int pc_node_dial(pc_node *node, int rank, pc_route route, int purpose, uint64_t scope)
+    int pc_node_take(pc_node *node, int *rank, int purpose, uint64_t scope, flag dialed)
+
+cdef extern from "control/monitor.h" nogil:
+    ctypedef struct pc_signature:
+        uint64_t chain
+        uint16_t size
+        flag cut, refused
+        uint8_t bytes[244]
+    void pc_signature_start(pc_signature *s)
+    void pc_sign(pc_signature *s, uint64_t value)
+
+    enum pc_fault_kind:
+        PC_MISMATCH, PC_DIED, PC_SILENT, PC_LEFT, PC_FAILED, PC_TIMEOUT, PC_NO_DESCRIPTORS, PC_FORKED
+        PC_STOPPED, PC_DISCONNECTED
+    ctypedef struct pc_fault:
+        int32_t kind, reporter, rank_count
+        int32_t *ranks
+        uint64_t call
+        pc_signature calls[2]
+        char *text
+    ctypedef struct pc_member:
+        uint64_t letters_sent, letters_received, entered, completed
+        flag uncounted
+    ctypedef struct pc_channel:
+        uint64_t id
+        flag leaving
+        pc_fault fault
+        pc_member *members
+    pc_channel *pc_channel_open(pc_node *node, uint64_t id, const int *job_ranks, int size, int rank)
+    flag pc_channel_greet(pc_channel *c)
+    void pc_channel_close(pc_channel *c)
+    flag pc_channel_failed(pc_channel *c)
+    uint64_t pc_channel_entered(pc_channel *c)
+    void pc_channel_complete(pc_channel *c)
+    void pc_channel_fail(pc_channel *c, pc_fault_kind kind, int rank, uint64_t call, const char *text)
+    void pc_channel_time_out(pc_channel *c, uint64_t call, int awaited)
+    void pc_channel_stop(pc_channel *c)
+    void pc_channel_survey(pc_channel *c)
+    void pc_channel_probe(pc_channel *c, int rank)
+    int pc_channel_deserter(pc_channel *c, uint64_t call, int rank)
+    pc_signature *pc_channel_record(pc_channel *c, uint64_t call)
+    int pc_channel_leave(pc_channel *c)
+
+cdef extern from "control/membership.h" nogil:
+    ctypedef struct pc_vote:
+        int rank
+        size_t size
+        char *data
+    int pc_member_health(pc_channel *c, int rank)
+    void pc_member_cut_off(pc_channel *c, int rank)
+    void pc_vote_send(pc_channel *c, int rank, const void *data, size_t size)
+    pc_vote *pc_vote_receive(pc_channel *c)
+
+cdef extern from "base/watchdog.h" nogil:
+    int pc_watchdog_start(double seconds, const char *text, int status)
+
+cdef extern from "engine/wait.h" nogil:
+    ctypedef struct pc_waiter:
+        pc_channel *channel
+        uint64_t call, chain
+        unsigned spins
+        double timeout
+        int (*idle)() noexcept nogil
+        flag idles_often, restless, in_background, between_hosts
+        double report_after
+        int (*report)(void *context, uint64_t call, int peer) noexcept nogil
+        void *context
+        void (*release_gil)(pc_waiter *w) noexcept nogil
+        void *thread_state
+        double call_waited, waited
+        uint64_t bytes_sent, bytes_received
+    void pc_wait_for_call(pc_waiter *w, pc_signature *signature)
+    flag pc_spin(pc_waiter *w)
+    int pc_sleep(pc_waiter *w, const int *peers, int peer_count, void *fds, int fd_count)
+    void pc_wait_end(pc_waiter *w)
+
+cdef extern from "engine/task.h" nogil:
+    enum: PC_UNIT
+    enum:
+        PC_ALLREDUCE, PC_REDUCE, PC_SCAN, PC_BROADCAST, PC_REDUCE_SCATTER, PC_ALLGATHER, PC_GATHER
+        PC_SCATTER, PC_BARRIER, PC_ALLTOALL, PC_SPLIT
+    ctypedef void (*pc_kernel)(void *out, const void *left, const void *right, size_t count) noexcept nogil
+    ctypedef struct pc_field:
+        size_t end
+        pc_kernel kernel
+        unsigned shift
+    ctypedef struct pc_block:
+        const char *source "in"
+        char *out
+        size_t size, offset
+    ctypedef struct pc_task:
+        int collective, root
+        pc_block *blocks
+        const pc_field *fields
+
+cdef extern from "transports/transport.h" nogil:
+    enum: PC_COLLECTIVE_LANE, PC_MAIL_LANE
+    ctypedef struct pc_header:
+        uint64_t chain, size
+    ctypedef struct pc_message:
+        int peer, lane
+        flag sending
+        pc_header header
+        iovec *spans
+        int span_count
+        size_t moved, total
+        int error
+        void *state
+    ctypedef struct pc_link:
+        void (*move)(pc_link *link, pc_message *m) noexcept nogil
+        void (*close)(pc_link *link) noexcept nogil
+        size_t (*arrived)(pc_link *link, int peer) noexcept nogil
+        void (*abandon)(pc_link *link, pc_message *m) noexcept nogil
+    void pc_message_start(pc_message *m, int peer, int lane, flag sending, uint64_t chain,
+                          iovec *spans, int span_count)
+    flag pc_message_is_foreign(const pc_message *m)
+
+cdef extern from "engine/executor.h" nogil:
+    ctypedef struct pc_plan:
+        const int *code
+        int length, blocks, most_steps, most_spans
+        size_t slice
+    ctypedef struct pc_arena:
+        char *data
+    void *pc_arena_reserve(pc_arena *arena, size_t size)
+    ctypedef struct pc_executor:
+        pc_link **links
+        pc_arena tables, scratch, staging
+        int (*filter)(void *context, pc_message *messages, int count) noexcept nogil
+        void *context
+    int pc_exchange(pc_link **links, pc_waiter *w, pc_message *messages, int count)
+    int pc_execute(pc_executor *e, pc_waiter *w, const pc_plan *plan, const pc_task *task)
+
+cdef extern from "engine/send_queue.h" nogil:
+    ctypedef struct pc_outbox
+    pc_outbox *pc_outbox_open(pc_channel *channel, pc_link **links, flag threaded)
+    void pc_outbox_close(pc_outbox *box)
+    int pc_outbox_post(pc_outbox *box, int peer, const void *data, size_t size)
+    size_t pc_outbox_backlog(pc_outbox *box)
+    int pc_outbox_pump(pc_outbox *box)
+
+cdef extern from "engine/probe.h" nogil:
+    enum: PC_NO_LETTER, PC_GAVE_UP
+    int pc_inbox_wait(pc_link **links, pc_waiter *w, int first, double seconds)
+
+cdef extern from "transports/tcp.h" nogil:
+    pc_link *pc_tcp_open(pc_channel *channel, flag loopback)
+
+cdef extern from "transports/fifos.h" nogil:
+    size_t pc_rings_size(int local_size)
+    pc_link *pc_rings_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size)
+
+cdef extern from "shm/collectives.h" nogil:
+    size_t PC_BOARD_RANKS
+    ctypedef struct pc_board
+    size_t pc_board_size(int size)
+    void pc_board_close(pc_board *b)
+    flag pc_board_has_withdrawn(pc_board *b)
+    pc_board *pc_board_open(char *memory, int rank, int size)
+    int pc_shortcut(pc_board *b, pc_waiter *w, const pc_task *task)
+
+cdef extern from "shm/windows.h" nogil:
+    size_t PC_REGION_BYTES
+    ctypedef struct pc_region:
+        uint64_t id
+        char *memory
+        size_t size
+    void pc_region_add(pc_region *region)
+    void pc_region_remove(pc_region *region)
+
+cdef extern from "engine/worker.h" nogil:
+    enum: PC_PENDING, PC_ABANDONED
+    ctypedef struct pc_errand:
+        pc_signature signature
+        flag synchronizes
+        const pc_plan *barrier_plan
+        const pc_plan *plan
+        pc_task task
+        pc_kernel divide
+        double divisor
+        const pc_block *result
+    ctypedef struct pc_runner
+    pc_runner *pc_runner_open(pc_waiter *waiter, pc_executor *executor, pc_board *board)
+    void pc_runner_close(pc_runner *r)
+    void pc_runner_hand(pc_runner *r, pc_errand *errand)
+    int pc_runner_await(pc_runner *r, pc_errand *errand, double seconds)
+
+cdef extern from "transports/mpi.h" nogil:
+    ctypedef struct pc_mpi:
+        pc_link link
+        flag has_abandoned
+    void pc_mpi_open(pc_mpi *mpi, const uintptr_t *functions, uintptr_t comm, uintptr_t byte, uint64_t identity,
+                     int threads)

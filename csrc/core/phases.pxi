@@ -1,0 +1,195 @@
+# A call is made of phases: collectives over raw memory whose sizes all ranks know. This picks how
+# each one runs: a shared-memory shortcut, a schedule, or MPI's own collective.
+
+cdef extern from *:
+    int __builtin_clzll(unsigned long long)
+    ctypedef struct PyThreadState
+    PyThreadState *PyEval_SaveThread() nogil
+    void PyEval_RestoreThread(PyThreadState *state)
+
+cdef enum:
+    SHORT_BYTES = 4096  # of a phase that keeps the GIL unless it has to wait
+
+# The first two of _codes.ALGORITHMS and of _codes.COMPRESSIONS.
+cdef enum:
+    DEFAULT_ALGORITHM, NATIVE
+
+cdef enum:
+    UNCOMPRESSED, LZ4
+
+
+@cython.final
+cdef class Plan:
+    """A schedule in the form that executor.h describes."""
+
+    cdef pc_plan plan
+    cdef const int[::1] code
+
+    def __cinit__(self, code, int blocks, int most_steps, int most_spans, size_t slice):
+        self.code = np.array([*code, 0], np.intc)
+        self.plan = pc_plan(&self.code[0], len(code), blocks, most_steps, most_spans, slice)
+
+
+cdef inline int block_count(Engine e, int collective) noexcept:
+    return 1 if collective <= PC_BROADCAST else e.size
+
+
+cdef inline size_t task_size(Engine e, const pc_task *task) noexcept:
+    cdef size_t size = 0
+    for i in range(block_count(e, task.collective)):
+        size += task.blocks[i].size
+    return size
+
+
+cdef Plan plan_for(Engine e, const pc_task *task, int algorithm):
+    cdef uint64_t magnitude = 64 - __builtin_clzll(task_size(e, task) | 1)
+    key = <uint64_t>task.root << 16 | magnitude << 8 | algorithm << 4 | task.collective
+    plan = e.plans.get(key)
+    if plan is None:
+        if len(e.plans) >= 1024:
+            e.plans.clear()
+        plan = e.plans[key] = e.support.plan(task.collective, algorithm, task.root, 1 << <object>magnitude >> 1)
+    return plan
+
+
+cdef int give_up(Engine e, memory) except -1:
+    if e.mpi is not None and e.mpi.handle.has_abandoned or e.board and pc_board_has_withdrawn(e.board):
+        abandoned.append(memory)
+    return e.raise_fault()
+
+
+cdef void release_gil(pc_waiter *waiter) noexcept nogil:
+    waiter.thread_state = PyEval_SaveThread()
+
+
+cdef inline int run_short(Engine e, const pc_task *task) noexcept:
+    e.waiter.release_gil = release_gil
+    cdef int status = pc_shortcut(e.board, &e.waiter, task)
+    if not e.waiter.release_gil:
+        PyEval_RestoreThread(<PyThreadState *>e.waiter.thread_state)
+    e.waiter.release_gil = NULL
+    return status
+
+
+cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -1:
+    """`memory` is whatever owns the blocks."""
+    cdef int status
+    cdef Plan plan
+    if e.size == 1:
+        if task.blocks.size and task.blocks.out != task.blocks.source:
+            memcpy(task.blocks.out, task.blocks.source, task.blocks.size)
+        return 0
+    if e.board and algorithm <= NATIVE and not e.executor.filter:
+        if e.own_gil and task_size(e, task) <= SHORT_BYTES:
+            status = run_short(e, task)
+        else:
+            with nogil:
+                status = pc_shortcut(e.board, &e.waiter, task)
+    else:
+        plan = plan_for(e, task, algorithm)
+        with nogil:
+            status = pc_execute(&e.executor, &e.waiter, &plan.plan, task)
+    return give_up(e, memory) if status else 0
+
+
+cdef inline int run_notes(Engine e, int collective, const pc_field *fields=NULL) except -1:
+    """A short phase, on the default schedule whatever the call asked for."""
+    cdef pc_task task = pc_task(collective, e.call.root, e.blocks, fields)
+    return run_task(e, &task, DEFAULT_ALGORITHM, None)
+
+
+cdef int exchange_compressed(void *engine, pc_message *messages, int count) noexcept with gil:
+    cdef Engine e = <Engine>engine
+    cdef pc_message *m
+    try:
+        parts = []
+        for i in range(count):
+            m = messages + i
+            parts.append((m.peer, <bint>m.sending,
+                          [bytes_at(m.spans[k].iov_base, m.spans[k].iov_len) for k in range(1, m.span_count)]))
+        e.support.exchange_compressed(e, parts, e.element_size)
+    except BaseException as error:
+        interruptions[threading.get_ident()] = error
+        return -1
+    return 0
+
+
+cdef inline int run_compressible(Engine e, const pc_task *task, int algorithm, int code, memory) except -1:
+    if e.call.compress != LZ4:
+        return run_task(e, task, algorithm, memory)
+    e.element_size = 0 if code < 0 or code == UINT8 else 1 << SHIFTS[code]
+    e.executor.filter, e.executor.context = exchange_compressed, <void *>e
+    try:
+        return run_task(e, task, algorithm, memory)
+    finally:
+        e.executor.filter = NULL
+
+
+cdef inline int run_payload(Engine e, const pc_field *fields, int code, memory) except -1:
+    """The phase that carries the call's data, which has the dtype `code`, or -1 for several."""
+    cdef pc_task task = pc_task(e.call.collective, e.call.root, e.blocks, fields)
+    if (e.call.algorithm == NATIVE and e.native is not None and e.call.compress != LZ4
+            and run_native(e, &task, code, memory)):
+        return 0
+    return run_compressible(e, &task, e.call.algorithm, code, memory)
+
+
+cdef inline void set_block(pc_block *block, const void *source, void *out, size_t size) noexcept:
+    block[0] = pc_block(<const char *>source, <char *>out, size, 0)
+
+
+cdef int synchronize(Engine e) except -1:
+    """Returns once every rank has come here with the same signature."""
+    cdef char nothing = 0
+    cdef pc_block block = pc_block(&nothing, &nothing, 0, 0)
+    cdef pc_task task = pc_task(PC_ALLREDUCE, 0, &block, NULL)
+    return run_task(e, &task, DEFAULT_ALGORITHM, None)
+
+
+cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
+    """False if MPI has no collective that gives NumPy's result for this."""
+    cdef pc_block *block
+    cdef int awaited = (e.rank + 1) % e.size, status = 0
+    blocks = []
+    for i in range(block_count(e, task.collective)):
+        block = &task.blocks[i]
+        blocks.append((bytes_at(block.source, block.size) if block.source else None,
+                       bytes_at(block.out, block.size) if block.out else None, block.size))
+    requests = e.native(task.collective, e.call.op, code, task.root, blocks)
+    if requests is None:
+        return False
+    synchronize(e)
+    for request in requests:
+        while not status and not request.Test():
+            with nogil:
+                status = not pc_spin(&e.waiter) and pc_sleep(&e.waiter, &awaited, 1, NULL, 0)
+        if status:
+            e.mpi.handle.has_abandoned = True
+            give_up(e, (memory, requests))
+        pc_wait_end(&e.waiter)
+    for source, out, size in blocks:
+        e.waiter.bytes_sent += 0 if source is None else size
+        e.waiter.bytes_received += 0 if out is None else size
+    return True
+
+
+cdef inline void address(pc_message *m, iovec *spans, int peer, int lane, bint sending, uint64_t chain,
+                         const void *data, size_t size) noexcept:
+    """Prepares a message of one block. It needs two spans."""
+    spans[1].iov_base, spans[1].iov_len = <void *>data, size
+    pc_message_start(m, peer, lane, sending, chain, spans, 2)
+
+
+cdef int transfer(Engine e, list parts) except -1:
+    """One exchange, of a message for each (peer, sending, contiguous array)."""
+    cdef int i, peer, status, count = len(parts)
+    cdef pc_message *messages = <pc_message *>reserve(
+        &e.messages, count * (sizeof(pc_message) + 2 * sizeof(iovec)))
+    cdef iovec *spans = <iovec *>(messages + count)
+    for i, (peer, sending, data) in enumerate(parts):
+        assert 0 <= peer < e.size and peer != e.rank and type(data) is ndarray
+        address(messages + i, spans + 2 * i, peer, PC_COLLECTIVE_LANE, sending, e.waiter.chain,
+                data_of(data), size_of(data))
+    with nogil:
+        status = pc_exchange(e.executor.links, &e.waiter, messages, count)
+    return give_up(e, parts) if status else 0

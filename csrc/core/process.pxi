@@ -1,0 +1,60 @@
+# What the waits of all communicators share: signal handlers, background work, the exit status.
+
+from cpython.pylifecycle cimport Py_AtExit
+from cpython.type cimport PyType_Modified
+from libc.stdio cimport fflush
+from posix.unistd cimport _exit, sleep
+
+# Functions that every sleeping wait calls. They keep MPI's pending messages moving.
+IDLE_HOOKS = []
+cdef list idle_hooks = IDLE_HOOKS
+
+# By thread, an exception raised in a callback from C, until the C call has returned.
+cdef dict interruptions = {}
+
+
+cdef int idle() noexcept with gil:
+    try:
+        PyErr_CheckSignals()
+        for hook in tuple(idle_hooks):
+            hook()
+    except BaseException as error:
+        interruptions[threading.get_ident()] = error
+        return -1
+    return 0
+
+
+def start_watchdog(double seconds, str text not None, int status):
+    """See base/watchdog.h. Closing the descriptor cancels it."""
+    cdef int fd = pc_watchdog_start(seconds, text.encode(), status)
+    if fd < 0:
+        raise_errno(-fd)
+    return fd
+
+
+def type_modified(type kind not None):
+    """Makes the interpreter forget what it has cached of a type's attributes."""
+    PyType_Modified(kind)
+
+
+cdef int exit_status
+cdef unsigned exit_seconds
+cdef int (*exit_finalize)() noexcept nogil
+
+
+cdef void exit_with_failure() noexcept nogil:
+    fflush(NULL)
+    if exit_finalize and pc_watchdog_start(exit_seconds, "", exit_status) >= 0:
+        exit_finalize()
+    else:
+        sleep(exit_seconds)
+    _exit(exit_status)
+
+
+def fail_at_exit(int status, unsigned seconds, uintptr_t finalize):
+    """Makes the process end with `status`, `seconds` after Python's clean-up; or sooner if the
+    function at `finalize`, which is MPI_Finalize or 0, returns. mpi4py's own call of it, which would
+    wait for ranks that may never come, is skipped."""
+    global exit_status, exit_seconds, exit_finalize
+    exit_status, exit_seconds, exit_finalize = status, seconds, <int (*)() noexcept nogil>finalize
+    Py_AtExit(<void (*)() noexcept>exit_with_failure)

@@ -1,0 +1,35 @@
+#include "engine/probe.h"
+
+#include <math.h>
+
+enum { WATCHED = 256 };
+#define LONGEST_NAP_SECONDS 2e-3
+
+/* It neither spins nor yields: the caller is often a thread that serves beside one that computes,
+ * and the scheduler gives a core back at once to a thread that slept, but not to one that yielded. */
+int pc_inbox_wait(pc_link **links, pc_waiter *w, int first, double seconds) {
+    pc_channel *c = w->channel;
+    double start = pc_now();
+    for (bool woken = false;;) {
+        struct pollfd fds[WATCHED];
+        int fd_count = 0;
+        if (pc_channel_failed(c)) return PC_GAVE_UP;
+        for (int i = 0; i < c->size; i++) {
+            int peer = (first + i) % c->size;
+            pc_link *link = links[peer];
+            if (peer == c->rank) continue;
+            if (link->arrived(link, peer)) return peer;
+            pc_message letter = {.peer = peer, .lane = PC_MAIL_LANE};
+            int fd = link->descriptor ? link->descriptor(link, &letter) : -1;
+            if (fd >= 0 && fd_count < WATCHED) fds[fd_count++] = (struct pollfd){fd, POLLIN, 0};
+        }
+        double now = pc_now(), left = start + seconds - now;
+        if (left <= 0) return PC_NO_LETTER;
+        if (w->idles_often && now - start > LONGEST_NAP_SECONDS && w->idle()) return PC_GAVE_UP;
+        /* A socket that woke us for nothing has been closed, and would do so for ever. */
+        if (fd_count && fd_count == c->size - 1 && !woken && left > 1e-3)
+            woken = poll(fds, (nfds_t)fd_count, (int)fmin(left * 1e3, w->idles_often ? 2 : 50)) > 0;
+        else
+            pc_nap(fmin(fmin(w->call_waited + now - start, 16 * LONGEST_NAP_SECONDS) / 16 + 1e-6, left));
+    }
+}

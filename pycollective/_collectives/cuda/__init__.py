@@ -1,0 +1,1 @@
+"""The collectives on arrays that live on a GPU."""

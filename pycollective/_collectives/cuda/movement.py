@@ -1,0 +1,165 @@
+"""Broadcast, scatter, gather and allgather of device arrays.
+
+The ranks first exchange tickets, which say what is coming. The data then goes by NCCL, or else
+through pinned memory, in one ordinary call for each chunk.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from pycollective._collectives.calls import Call
+from pycollective._errors import OutMismatchError
+from pycollective._transports import nccl
+from pycollective._values import arrays, devices, kind, subclasses
+from pycollective._values import out as outs
+from pycollective._values.devices import Span, Ticket
+
+_WORDS = kind.named("a GPU array")
+
+
+def move(comm: Any, call: Call, x: Any, counts: Any, out: Any) -> Any:
+    """Any of the four, for any value, once its options are checked."""
+    is_bare = devices.is_array(x) and not subclasses.carries_meaning(x)
+    if is_bare and call.collective in ("gather", "allgather"):
+        return _gather(comm, call, x, out)
+    sent, shares = x, None
+    if is_bare and call.root == comm.rank:
+        with contextlib.suppress(TypeError, ValueError):  # the compiled path refuses it alike
+            scatters = call.collective == "scatter"
+            shares = arrays.ARRAYS.split(x, comm.size, counts) if scatters else [x]
+            longest = max(share.nbytes for share in shares)
+            tickets = [Ticket(share.dtype, share.shape, longest) for share in shares]
+            sent, counts = tickets if scatters else tickets[0], None
+    result = comm._move_as_it_is(call.codes(), sent, counts, out)
+    return redeem(comm, call, result, x, shares, out) if type(result) is Ticket else result
+
+
+def _size(ticket: Ticket) -> int:
+    return math.prod(ticket.shape) * ticket.dtype.itemsize
+
+
+@contextlib.contextmanager
+def _committed(comm: Any) -> Iterator[None]:
+    """Once the tickets are out the other ranks count on this one, between its calls too."""
+    try:
+        yield
+    except BaseException as error:
+        comm._engine.fail(error)
+        raise
+
+
+def _by_nccl(comm: Any, call: Call, steps: list[nccl.Step]) -> bool:
+    """False if the data has yet to be moved. The steps lack the type, which follows the count."""
+    link: nccl.Nccl = comm._group.context.nccl
+
+    def run() -> bool:
+        if not link.agree():
+            return False
+        link.run([(*step[:-1], nccl.byte_type(), step[-1]) for step in steps if step[-2]])
+        return True
+
+    return call.algorithm is call.compress is None and comm._run(call.codes(), _WORDS, run)
+
+
+def _options(call: Call) -> dict[str, Any]:
+    root = {} if call.collective == "allgather" else {"root": call.root}
+    return {**root, "compress": call.compress, "algorithm": call.algorithm}
+
+
+def redeem(
+    comm: Any, call: Call, ticket: Ticket, x: Any, shares: list[Any] | None, out: Any
+) -> Any:
+    """The rest of a broadcast or a scatter. `shares` are the root's."""
+    scatters = call.collective == "scatter"
+    with _committed(comm), devices.device_of(*((x,) if shares else (out, x))):
+        result, sources = devices.landing(out, ticket), []
+        target = Span.of(result)
+        if shares:
+            starts = [0, *itertools.accumulate(share.nbytes for share in shares)]
+            whole = devices.apart(devices.contiguous(x), result, starts[comm.rank * scatters])
+            sources = [Span(whole, a, b - a) for a, b in itertools.pairwise(starts)]
+        steps: list[nccl.Step]
+        if scatters:
+            steps = [("send", span.address, span.size, peer) for peer, span in enumerate(sources)]
+            steps.append(("recv", target.address, target.size, call.root))
+        else:
+            source = sources[0] if sources else target
+            steps = [("broadcast", source.address, target.address, target.size, call.root)]
+        if not _by_nccl(comm, call, steps):
+            _spread_by_host(comm, call, sources, target, ticket.longest)
+    return comm._or_refuse(lambda: outs.fill(out, result))
+
+
+def _spread_by_host(comm: Any, call: Call, sources: list[Span], target: Span, longest: int) -> None:
+    scatters = call.collective == "scatter"
+    step = max(devices.CHUNK_BYTES // (comm.size if scatters else 1), 1)
+    starts, room = range(0, longest, step), min(step, longest)
+    with devices.lane(room * len(sources)) as down, devices.lane(room) as up:
+        for start, parts in zip(starts, down.downloads(sources, starts), strict=True):
+            own = target.part(start, step)
+            if scatters:
+                comm.scatter(parts or None, out=up.take()[: own.size], **_options(call))
+            elif sources and sources[0].address == target.address:
+                comm.broadcast(parts[0], out=parts[0], **_options(call))
+                continue
+            else:
+                chunk = parts[0] if parts else None
+                comm.broadcast(chunk, out=up.take()[: own.size], **_options(call))
+            up.upload(own)
+
+
+def _gather(comm: Any, call: Call, x: Any, out: Any) -> Any:
+    keeps = call.collective == "allgather" or call.root == comm.rank
+    own = Ticket(x.dtype, x.shape, 0)
+    tickets = comm._run(call.codes(), _WORDS, lambda: comm._engine.allgather(own))
+    sizes = list(map(_size, tickets))
+    with _committed(comm), x.device:
+        source, joined, targets = devices.contiguous(x), None, []
+        if keeps and out is not None:
+            with contextlib.suppress(OutMismatchError):  # it is raised once the data has moved
+                joined = devices.landing(out, outs.joined(tickets))
+        if joined is not None:
+            starts = [0, *itertools.accumulate(sizes)]
+            targets = [Span(joined, a, b - a) for a, b in itertools.pairwise(starts)]
+            source = devices.apart(source, joined, -starts[comm.rank])
+        elif keeps:
+            targets = [Span.of(devices.landing(None, ticket)) for ticket in tickets]
+        address = Span.of(source).address
+        steps: list[nccl.Step]
+        if call.collective == "allgather":
+            steps = [
+                (
+                    "broadcast",
+                    address if peer == comm.rank else to.address,
+                    to.address,
+                    to.size,
+                    peer,
+                )
+                for peer, to in enumerate(targets)
+            ]
+        else:
+            steps = [("recv", span.address, span.size, peer) for peer, span in enumerate(targets)]
+            steps.append(("send", address, x.nbytes, call.root))
+        if not _by_nccl(comm, call, steps):
+            _gather_by_host(comm, call, Span.of(source), targets, max(sizes))
+    if not keeps:
+        return None
+    if joined is not None:
+        return comm._or_refuse(lambda: outs.fill(out, joined))
+    return comm._or_refuse(lambda: outs.join(out, [span.owner for span in targets]))
+
+
+def _gather_by_host(comm: Any, call: Call, source: Span, targets: list[Span], longest: int) -> None:
+    step = max(devices.CHUNK_BYTES // comm.size, 1)
+    starts, room = range(0, longest, step), min(step, longest)
+    collective = getattr(comm, call.collective)
+    with devices.lane(room) as down, devices.lane(room * len(targets)) as up:
+        for start, (chunk,) in zip(starts, down.downloads([source], starts), strict=True):
+            parts = [target.part(start, step) for target in targets]
+            offsets = [0, *itertools.accumulate(part.size for part in parts)]
+            collective(chunk, out=up.take()[: offsets[-1]] if parts else None, **_options(call))
+            for part, offset in zip(parts, offsets, strict=False):
+                up.upload(part, offset)

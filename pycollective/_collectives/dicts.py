@@ -1,0 +1,197 @@
+"""Reducing a dict. The ranks first exchange a short header, and choose from it how to go on:
+
+- a few numbers on every rank ride in the headers, and that is all;
+- arrays under the same keys on every rank are reduced as a tuple is;
+- objects that may share parts, which a result could keep, go along a schedule, all together;
+- anything else goes by a layout, which is kept, so that the same keys are not sent again.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pycollective._collectives import elementwise, whole
+from pycollective._collectives.calls import Call
+from pycollective._collectives.context import Context
+from pycollective._collectives.cuda import device
+from pycollective._collectives.dict_plan import Layout
+from pycollective._core.codes import ELEMENTWISE_OPS, UNIVERSAL_OPS, Bundle, Op
+from pycollective._values import _aliases, _columns, _keys, attributes, devices, dicts, libraries
+from pycollective._values.dicts import DICTS, Dict
+
+FEW_KEYS = 32
+KEPT_LAYOUTS = 8
+KEPT_KEYS = 1 << 22  # over all ranks and layouts; the latest layout is kept whatever its size
+KEPT_UNUSED_KEYS = 1 << 19  # in layouts that have served only once, beside the latest two
+
+_WITH_ATTRIBUTES = "+"
+_NUMBER_OPS = ("sum", "prod", "min", "max", "mean", *UNIVERSAL_OPS)
+
+
+class _Input(NamedTuple):
+    flavour: str
+    empty: Dict  # of the caller's type
+    items: Dict  # numbers, our own copies of the values, or with a digest the caller's arrays
+    keys: list[Any]
+    column: Any = None  # the values, if they are known to be numbers of one type
+    digest: bytes | None = None
+    reduce_arrays: Callable[[], list[Any]] = list  # for when all ranks have this digest
+    together: bool = False  # dealing the values out to owners would copy what they share
+
+
+def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict | None]:
+    items = x if type(x) is dict else dict(x)
+    flavour, empty = ("", {}) if x is items else (_flavour(x), dicts.empty_like(x))
+    keys = list(items)
+    if odd := _keys.check(keys):
+        context.engine.pack(odd)  # so that it is refused here, and not halfway through the call
+    takes_numbers = call.op in _NUMBER_OPS
+    if (
+        len(items) <= FEW_KEYS
+        and takes_numbers
+        and _columns.holds_numbers(items)
+        and not call.forced
+    ):
+        return lambda: _reduce_few(context, call, flavour, empty, items, op)
+    own = _Input(flavour, empty, items, keys, _columns.column_of(items))
+    if isinstance(own.column, list) or not takes_numbers:
+        own = own._replace(column=None)  # whose references would make each value seem shared
+        own = _prepare_values(context, call, own)
+    return lambda: _reduce(context, call, own, op)
+
+
+def _prepare_values(context: Context, call: Call, own: _Input) -> _Input:
+    _aliases.check(own.items, call.op not in UNIVERSAL_OPS)
+    if call.op not in UNIVERSAL_OPS:
+        DICTS.check(own.items, call.op, 0)
+    if digest := _digest(call, own.items):
+        run = _prepare_arrays(context, call, list(own.items.values()))
+        return own._replace(digest=digest, reduce_arrays=run)
+    values, entangled = context.operands(own.items.values(), call.op, 1)
+    items = whole.ready(dict(zip(own.keys, values, strict=True)), call.op)
+    together = entangled and call.op not in ELEMENTWISE_OPS and call.collective != "reduce_scatter"
+    return own._replace(items=items, together=together)
+
+
+def _digest(call: Call, items: Dict) -> bytes | None:
+    """Of the keys, dtypes and shapes, if the values are all arrays and could be fused."""
+    if call.op not in ELEMENTWISE_OPS or call.collective == "reduce_scatter" or not items:
+        return None
+    types = set(map(type, items.values()))
+    places = set(map(devices.is_array_type, types))
+    if len(places) > 1 or not all(map(libraries.library_for, types - {np.ndarray})):
+        return None
+    values = items.values() if types == {np.ndarray} else map(libraries.layout, items.values())
+    pairs = zip(items, values, strict=True)
+    layouts = [*places, *((key, str(own.dtype), own.shape) for key, own in pairs)]
+    return hashlib.blake2b(repr(layouts).encode(), digest_size=16).digest()
+
+
+def _flavour(x: Dict) -> str:
+    return type(x).__qualname__ + _WITH_ATTRIBUTES * attributes.has_any(x)
+
+
+def _empty_result(context: Context, empty: Dict, flavours: list[str]) -> Dict:
+    """All ranks return the type of the first one that has more than a plain dict. Unless they all
+    have attributes of their own, they take those of the first of that type that has any."""
+    if len(set(flavours)) == 1:
+        return empty
+    flavour = next(filter(None, flavours))
+    richer = flavour + _WITH_ATTRIBUTES
+    first = flavours.index(richer if richer in flavours else flavour)
+    own = empty if first == context.engine.rank else None
+    theirs: Dict = context.engine.allgather(own, keep_own=True)[first]
+    return theirs
+
+
+def _reduce_few(
+    context: Context, call: Call, flavour: str, empty: Dict, items: Dict, op: Op
+) -> Dict | None:
+    """A header here is the dict itself, or a pair of its flavour and itself."""
+    engine = context.engine
+    headers = engine.allgather(Bundle([flavour, items]) if flavour else items, True)
+    if set(map(type, headers)) != {dict}:
+        if tuple in map(type, headers):
+            own = _Input(flavour, empty, items, list(items))
+            return _reduce(context, call, own, op, again=True)
+        empty = _empty_result(context, empty, ["" if type(h) is dict else h[0] for h in headers])
+        headers = [h if type(h) is dict else h[1] for h in headers]
+    headers[engine.rank] = items.copy()
+    total = headers[0]
+    for other in headers[1 : context.contributors(call)]:
+        total = DICTS.combine(total, other, op)
+    if call.collective == "reduce_scatter":
+        total = DICTS.split(total, engine.size, None)[engine.rank]
+    if call.op == "mean":
+        total = whole.finish(total, call, context.contributors(call))
+    return dicts.filled(empty, total)
+
+
+def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = False) -> Dict | None:
+    engine, items, keys, column, digest = (
+        context.engine,
+        own.items,
+        own.keys,
+        own.column,
+        own.digest,
+    )
+    known = [
+        number
+        for number, layout in context.layouts.items()
+        if layout.use == (call.collective, call.root) and _keys.same(layout.own, keys)
+    ]
+    header = own.flavour, len(keys), known, digest, own.together
+    headers = engine.allgather(header, True)
+    if not again and set(map(type, headers)) != {tuple}:  # some had expected to be done by now
+        headers = engine.allgather(header, True)
+    flavours, counts, all_known, digests, together = map(list, zip(*headers, strict=True))
+    empty = _empty_result(context, own.empty, flavours)
+
+    result: Dict | None
+    if digest and len(set(digests)) == 1:
+        result = dict(zip(keys, own.reduce_arrays(), strict=True))
+    else:
+        if digest:
+            items = whole.ready({key: context.clone(one) for key, one in items.items()}, call.op)
+        if context.needs_schedule(call) or (engine.size > 2 and any(together)):
+            scatters = call.collective == "reduce_scatter"
+            shares = DICTS.split(items, engine.size, None) if scatters else [items.copy()]
+            result = whole.run(context, call, dict(enumerate(shares)), op)
+        else:
+            common = set.intersection(*map(set, all_known))
+            layout = _layout(context, call, keys, counts, max(common, default=None))
+            column = _columns.column_of(items) if column is None else column
+            result = layout.reduce(context, call, column, op)
+    return None if result is None else dicts.filled(empty, result)
+
+
+def _prepare_arrays(context: Context, call: Call, values: list[Any]) -> Callable[[], list[Any]]:
+    if devices.is_array(values[0]):
+        return lambda: [device.prepare(context, call, value, None)() for value in values]
+    return elementwise.prepare(context, call, [(value, None) for value in values])
+
+
+def _layout(
+    context: Context, call: Call, keys: list[Any], counts: list[int], number: int | None
+) -> Layout:
+    """All ranks make, number and drop their layouts in step."""
+    layouts = context.layouts
+    if number is not None:
+        layout: Layout = layouts.pop(number)
+    else:
+        while layouts and (
+            len(layouts) >= KEPT_LAYOUTS
+            or sum(counts) + sum(old.total for old in layouts.values()) > KEPT_KEYS
+        ):
+            del layouts[next(iter(layouts))]
+        # Keys that never return would hold memory, and make each call fault in fresh pages.
+        unused = [number for number, old in layouts.items() if old.uses == 1]
+        while len(unused) > 1 and sum(layouts[n].total for n in unused) > KEPT_UNUSED_KEYS:
+            del layouts[unused.pop(0)]
+        number = context.layouts_made = context.layouts_made + 1
+        layout = Layout(context, call, keys, counts)
+    layouts[number] = layout
+    layout.uses += 1
+    return layout

@@ -1,0 +1,130 @@
+"""A group is what stands behind a communicator: its engine, wired to the right transports."""
+
+import contextlib
+import functools
+import hashlib
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from pycollective._bootstrap.job import Job
+from pycollective._collectives.context import Context
+from pycollective._comm.callbacks import Support
+from pycollective._comm.submit_queue import Backlog
+from pycollective._core import BOARD_RANKS, Engine, segment_size
+from pycollective._core.polling import ticks
+from pycollective._errors import CollectiveTimeout
+from pycollective._schedules.selection import Selector
+from pycollective._transports import mpi, mpi_transport, shm
+from pycollective._transports.nccl import Nccl
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+def derive_identity(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def _classes(labels: list[int]) -> list[list[int]]:
+    classes: dict[int, list[int]] = {}
+    for rank, label in enumerate(labels):
+        classes.setdefault(label, []).append(rank)
+    return list(classes.values())
+
+
+class Group:
+    """Every member makes its group, they meet, each calls `connect`, and they meet again: else the
+    first call of one might fail another's `connect`."""
+
+    def __init__(
+        self, job: Job, identity: int, members: list[int], ancestors: tuple[int, ...] = ()
+    ) -> None:
+        """`members` are ranks of the job. `ancestors` identify the groups it was split from."""
+        self.ancestors = ancestors
+        self.job, self.identity, self.members = job, identity, members
+        self.mpi_comm: MPI.Intracomm | None = None
+        self.children = 0
+        self.shrunk = False
+        rank, size = members.index(job.node.rank), len(members)
+        hosts = _classes([job.hosts[member] for member in members])
+        processes = _classes([member // job.threads for member in members])
+        self.on_host = next(host for host in hosts if rank in host)
+        self.in_process = next(process for process in processes if rank in process)
+        by_host = job.settings.transport in ("auto", "shm")
+        self.sharing = self.on_host if by_host else self.in_process
+        self.spans_network = len(self.sharing) < size or (size == 1 and not by_host)
+        self._shares_anywhere = len(hosts if by_host else processes) < size
+
+        patience = job.settings.timeout, job.settings.report_after
+        self.engine = Engine(job.node, identity, members, rank, *patience, job.spins)
+        self._leaders_only = 1 < len(processes) < size
+        self.has_board = (
+            1 < size <= BOARD_RANKS and not self.spans_network and not self._leaders_only
+        )
+        self.backlog = Backlog(self.engine)
+        self._nccl = Nccl(self.engine, job.settings.timeout)
+        teams = processes if self._leaders_only else hosts if by_host else []
+        selector = Selector(rank, size, "shm", teams if 1 < len(teams) < size else [])
+        self._equip(selector)
+
+    def _equip(self, selector: Selector) -> None:
+        self.engine.support = Support(selector, self.job, self.members)
+        self.context = Context(self.engine, selector, self._leaders_only, self._nccl)
+
+    def connect(self, mpi_comm: "MPI.Intracomm | None") -> None:
+        """`mpi_comm`, which becomes ours, has a rank for each process, in the same order."""
+        engine = self.engine
+        for _ in self.waiting_for((engine.rank + 1) % engine.size):
+            if engine.greet():
+                break
+        if len(self.sharing) > 1:
+            with self.shared_memory(
+                self.identity, segment_size(len(self.sharing), self.has_board)
+            ) as fd:
+                engine.attach_segment(fd, self.sharing, self.has_board)
+        link = "shm" if not self.spans_network else "tcp" if mpi_comm is None else "mpi"
+        if mpi_comm is not None:
+            self._attach_mpi(mpi_comm)
+        between_hosts = len(self.on_host) < engine.size
+        engine.attach_tcp(between_hosts)
+        engine.leave_uncounted(self.in_process)
+        engine.open_outbox(mpi_comm is None or mpi.is_thread_safe())
+
+        self.transport = f"shm+{link}" if self.spans_network and self._shares_anywhere else link
+        self._equip(
+            self.context.selector._replace(
+                link="network" if link == "tcp" and between_hosts else link
+            )
+        )
+
+    def shared_memory(self, identity: int, size: int) -> contextlib.AbstractContextManager[int]:
+        peers = {rank: self.members[rank] for rank in self.sharing}
+        return shm.shared(self.engine, identity, peers, size, self.waiting_for)
+
+    def _attach_mpi(self, comm: "MPI.Intracomm") -> None:
+        from pycollective._transports import mpi_native
+
+        engine, threads = self.engine, self.job.threads
+        if engine.rank % threads == 0:  # the other threads of a process stay off MPI
+            self.mpi_comm = comm
+            endpoint = mpi_transport.endpoint(comm, self.identity, threads)
+            engine.attach_mpi(endpoint, range(0, engine.size, threads))
+        if threads == 1 and not self._shares_anywhere:
+            engine.native = functools.partial(mpi_native.requests, comm)
+
+    def waiting_for(self, rank: int) -> Iterator[None]:
+        for _ in ticks(time.monotonic() + self.job.settings.join_timeout):
+            self.engine.check()
+            yield
+        raise CollectiveTimeout(f"rank {rank} had not connected when join_timeout ran out.", [rank])
+
+    def release(self) -> None:
+        failed = self.engine.failed
+        self.engine.release()
+        self.backlog.close()
+        self._nccl.close()
+        self.context.layouts.clear()
+        # A failure may leave messages in flight, which a later communicator must not inherit.
+        if self.mpi_comm is not None and not failed:
+            mpi.free(self.mpi_comm)

@@ -1,0 +1,59 @@
+"""comm.empty: arrays in memory that all ranks of a host have mapped."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pycollective._collectives import calls
+from pycollective._comm.group import Group, derive_identity
+from pycollective._core import REGION_BYTES, Region
+from pycollective._core.codes import Word
+from pycollective._values import arrays
+
+PAGE_BYTES = 4096
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def words(self) -> list[int]:
+        return [Word.ARRAY, *arrays.describe_layout(self.dtype, self.shape)]
+
+
+def check(group: Group, shape: Any, dtype: DTypeLike) -> Layout:
+    lengths = shape if np.iterable(shape) else [shape]
+    layout = Layout(tuple(calls.integer("shape", length) for length in lengths), np.dtype(dtype))
+    if min(layout.shape, default=0) < 0:
+        raise ValueError(f"shape={shape} has a negative length.")
+    if layout.dtype.hasobject or layout.dtype.subdtype:
+        raise TypeError(f"empty makes arrays of plain values, such as float64, not {layout.dtype}.")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if layout.size * len(group.on_host) > memory:
+        raise MemoryError(
+            f"{len(group.on_host)} arrays of {layout.size >> 20:,} MiB, one for each rank here, "
+            f"exceed this host's {memory >> 20:,} MiB."
+        )
+    np.broadcast_to(np.empty((), layout.dtype), layout.shape)  # NumPy has limits of its own
+    return layout
+
+
+def allocate(group: Group, layout: Layout) -> NDArray[Any]:
+    engine = group.engine
+    engine.synchronize()
+    if not group.has_board or layout.size < REGION_BYTES:  # sharing would gain nothing
+        return np.empty(layout.shape, layout.dtype)
+    group.children += 1
+    identity = derive_identity(group.identity, group.children, "empty")
+    stride = -(-layout.size // PAGE_BYTES) * PAGE_BYTES
+    with group.shared_memory(identity, stride * engine.size) as fd:
+        region = Region(fd, identity, stride * engine.size)
+    engine.synchronize()
+    return region.part(stride * engine.rank, layout.size).view(layout.dtype).reshape(layout.shape)

@@ -1,0 +1,249 @@
+"""init, from_mpi and connect."""
+
+import contextlib
+import contextvars
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from pycollective._bootstrap import job, launchers, supervisor_link
+from pycollective._bootstrap.bootstrap import Alone, Meeting
+from pycollective._bootstrap.launchers import Address
+from pycollective._bootstrap.mpi_bootstrap import MpiMeeting
+from pycollective._bootstrap.relays import RelayedRendezvous
+from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
+from pycollective._bootstrap.token import default_token, key_of
+from pycollective._collectives import calls
+from pycollective._comm import exit_status, lifecycle
+from pycollective._comm.communicator import Communicator
+from pycollective._comm.group import Group
+from pycollective._core import Node
+from pycollective._errors import CollectiveError
+from pycollective._transports import mpi, mpi_transport
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+_world: Communicator | None = None
+
+# The ranks that run in this process as tasks of an engine, and whether each has it to itself.
+_guests: dict[Communicator, bool] = {}
+_guest: contextvars.ContextVar[Communicator] = contextvars.ContextVar("pycollective rank")
+
+
+def init(
+    *,
+    transport: str = "auto",
+    timeout: float | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    silence_timeout: float = SILENCE_TIMEOUT,
+    allow_pickle: bool = True,
+) -> Communicator:
+    """Joins the job of whichever launcher started this process; under plain python, a job of one.
+
+    Called again, it returns the same communicator and ignores its arguments, until that is closed.
+
+    transport: "shm", "tcp" or "mpi" forces one. "auto" takes shared memory within a host, and
+        between hosts MPI if the job was started under it, else TCP.
+    timeout: seconds that one call may wait. With None, a slow rank is waited for; a dead one is
+        still noticed.
+    join_timeout: seconds for all ranks to arrive.
+    silence_timeout: seconds without a heartbeat after which a rank is cut off.
+    allow_pickle: if False, only values that need no pickle are sent or accepted.
+
+    A keyword that is left out is read from the environment, as PYCOLLECTIVE_TRANSPORT and so on.
+    """
+    global _world
+    if guests := _guests.copy():
+        return _own_rank(guests)
+    if _world is None or _world._engine.closed:
+        _world = join_launch(
+            resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+        )
+    return _world
+
+
+def init_with(settings: Settings) -> Communicator:
+    global _world
+    _world = join_launch(settings)
+    return _world
+
+
+@contextlib.contextmanager
+def hosting(comm: Communicator, exclusive: bool) -> Iterator[None]:
+    """Meanwhile `init` gives `comm`: in this thread, and if `exclusive` in all others too."""
+    _guests[comm], before = exclusive, _guest.set(comm)
+    try:
+        yield
+    finally:
+        _guest.reset(before)
+        del _guests[comm]
+
+
+def _own_rank(guests: dict[Communicator, bool]) -> Communicator:
+    if (comm := _guest.get(None)) in guests:
+        return comm
+    if list(guests.values()) == [True]:
+        return next(iter(guests))
+    raise CollectiveError(
+        "pc.init() cannot tell which job this thread belongs to, since its process is a worker "
+        "that runs ranks beside other tasks. Pass the thread its communicator."
+    )
+
+
+# A forked child is no rank.
+os.register_at_fork(after_in_child=_guests.clear)
+
+
+def from_mpi(
+    comm: "MPI.Intracomm",
+    *,
+    transport: str = "auto",
+    timeout: float | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    silence_timeout: float = SILENCE_TIMEOUT,
+    allow_pickle: bool = True,
+) -> Communicator:
+    """A communicator with the ranks of an mpi4py intracommunicator, whose own traffic it leaves
+    alone. It is collective over `comm` only. The keywords are those of `init`."""
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    if not isinstance(comm, lifecycle.load_mpi().Intracomm):
+        raise TypeError(
+            "from_mpi takes an mpi4py intracommunicator such as MPI.COMM_WORLD, not "
+            f"{type(comm).__name__}."
+        )
+    if not comm:
+        raise ValueError("from_mpi was given a null or freed communicator.")
+    return _join_mpi(comm, settings)
+
+
+def connect(
+    address: str,
+    size: int,
+    rank: int,
+    token: str | bytes | None = None,
+    *,
+    transport: str = "auto",
+    timeout: float | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    silence_timeout: float = SILENCE_TIMEOUT,
+    allow_pickle: bool = True,
+) -> Communicator:
+    """Joins a job with no launcher. Rank 0 listens on `address`, as "host:port", and the others may
+    start before it. All need the same `token`: by default PYCOLLECTIVE_TOKEN, or else the one in
+    ~/.pycollective/token. The keywords are those of `init`."""
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    return _join_at(Address.parse(address), size, rank, token, settings)
+
+
+def join_launch(settings: Settings) -> Communicator:
+    launch = launchers.detect()
+    launchers.claim()
+    if launch is None or (launch.size == 1 and not launch.has_mpi and settings.transport == "mpi"):
+        if settings.transport == "mpi":
+            return _join_mpi(lifecycle.load_mpi().COMM_SELF, settings)
+        return _assemble(Node(secrets.token_bytes(32), 0, 1, 1), Alone(), settings, None)
+    if launch.has_mpi:
+        try:
+            world = _mpi_world(launch, settings)
+        except CollectiveError:
+            if launch.address is None or settings.transport == "mpi":
+                raise
+        else:
+            return _join_mpi(world, settings)
+    assert launch.address and launch.size is not None and launch.rank is not None
+    return _join_at(launch.address, launch.size, launch.rank, None, settings, launched=True)
+
+
+def _mpi_world(launch: launchers.Launch, settings: Settings) -> "MPI.Intracomm":
+    with mpi.limiting_init(settings.join_timeout, settings.report_after):
+        module = lifecycle.load_mpi()
+    world: MPI.Intracomm = module.COMM_WORLD
+    if launch.size not in (None, world.size) or launch.rank not in (None, world.rank):
+        raise CollectiveError(
+            f"{launch.launcher} started this process as rank {launch.rank} of "
+            f"{launch.size or 'several'}, but mpi4py sees rank {world.rank} of {world.size}. They "
+            f"are of different MPIs: use the mpirun of mpi4py's {module.get_vendor()[0]}, or "
+            "set PYCOLLECTIVE_ADDRESS to a host:port of rank 0's, to join without MPI."
+        )
+    return world
+
+
+def _join_at(
+    address: Address,
+    size: int,
+    rank: int,
+    token: str | bytes | None,
+    settings: Settings,
+    launched: bool = False,
+) -> Communicator:
+    if (size := calls.integer("size", size)) < 1:
+        raise ValueError(f"size={size} must be 1 or more.")
+    rank = calls.rank_argument("rank", rank, size)
+    if settings.transport == "mpi":
+        raise ValueError(
+            "transport='mpi' needs ranks that MPI started. Run under mpirun, or use 'auto'."
+        )
+    key = key_of(default_token() + address.label if token is None else token)
+    listener = supervisor_link.inherited(supervisor_link.LISTENER) if launched else None
+    if launched:
+        exit_status.watch()
+        supervisor_link.report(supervisor_link.JOINING)
+    node = Node(key, rank, size, settings.silence_timeout)
+    with RelayedRendezvous(node, address, settings.join_timeout) as meeting:
+        return _assemble(node, meeting, settings, None, lambda: meeting.open(listener), launched)
+
+
+def join_invited(
+    address: Address,
+    size: int,
+    rank: int,
+    token: str,
+    settings: Settings,
+    listener: socket.socket | None,
+    watch: Callable[[], None],
+) -> Communicator:
+    """Joins a job whose rank 0 already listens, on `listener`. `watch` raises to give up."""
+    node = Node(key_of(token), rank, size, settings.silence_timeout)
+    with RelayedRendezvous(node, address, settings.join_timeout, watch, invited=True) as meeting:
+        return _assemble(node, meeting, settings, None, lambda: meeting.open(listener))
+
+
+def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
+    lifecycle.use_mpi(comm.size)
+    meeting = MpiMeeting(comm, settings.join_timeout)
+    key = meeting.exchange(secrets.token_bytes(32) if comm.rank == 0 else None)[0]
+    usable = all(meeting.exchange(mpi_transport.is_available()))
+    if settings.transport == "mpi" and not usable:
+        raise CollectiveError(
+            "transport='mpi' needs an mpi4py that is linked to a shared MPI library, and this one "
+            "hides MPI's functions. Use 'auto', which then takes TCP between hosts."
+        )
+    node = Node(key, comm.rank, comm.size, settings.silence_timeout)
+    return _assemble(node, meeting, settings, meeting.comm if usable else None)
+
+
+def _assemble(
+    node: Node,
+    meeting: Meeting,
+    settings: Settings,
+    mpi_comm: "MPI.Intracomm | None",
+    arrive: Callable[[], None] = lambda: None,
+    launched: bool = False,
+) -> Communicator:
+    try:
+        arrive()
+        joined = job.join(node, meeting, settings)._replace(supervised=launched)
+        group = Group(joined, joined.identity, list(range(node.size)))
+        with lifecycle.opening(group):
+            meeting.exchange(None)
+            over_mpi = group.spans_network and settings.transport != "tcp"
+            group.connect(mpi_comm if over_mpi else None)
+            meeting.exchange(None)
+        if mpi_comm is not None and not over_mpi:
+            mpi_comm.Free()
+    finally:
+        node.release()
+    return Communicator(group)

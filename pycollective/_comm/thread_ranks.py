@@ -1,0 +1,111 @@
+"""run_threads: every thread becomes a rank of a new job, in which a process is a team.
+
+So threads have every collective and every check that processes have. Two-level schedules combine
+a process's data in its own memory first, and one thread takes that to the other processes.
+"""
+
+import secrets
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pycollective._bootstrap import job
+from pycollective._comm import lifecycle
+from pycollective._comm.group import Group
+from pycollective._core import Node
+from pycollective._errors import MismatchError, PeerError
+
+T = TypeVar("T")
+
+
+class _ThreadMeeting:
+    """Thread 0, which is the calling thread, takes the process's cards to the other processes."""
+
+    def __init__(self, threads: int, allgather: Callable[[Any], Any], addresses: list[str]) -> None:
+        self.barrier = threading.Barrier(threads)
+        self._allgather, self._addresses = allgather, addresses
+        self._own: list[Any] = [None] * threads
+        self._all: list[Any] = []
+        self.thread = threading.local()
+
+    def exchange(self, card: Any) -> list[Any]:
+        self._own[self.thread.index] = card
+        self.barrier.wait()
+        if self.thread.index == 0:
+            self._all = [card for cards in self._allgather(self._own) for card in cards]
+        self.barrier.wait()
+        return self._all
+
+    def addresses(self) -> list[str]:
+        return self._addresses
+
+
+def run(
+    parent: Group,
+    allgather: Callable[[Any], Any],
+    communicator: Callable[[Group], Any],
+    fn: Callable[..., T],
+    threads: int,
+    args: tuple[Any, ...],
+) -> list[T]:
+    engine, settings = parent.engine, parent.job.settings
+    counts, keys = zip(*allgather((threads, secrets.token_bytes(32))), strict=True)
+    for rank, count in enumerate(counts):
+        if count != counts[0]:
+            raise MismatchError(
+                f"run_threads: rank 0 asked for {counts[0]} threads, but rank {rank} for {count}. "
+                "Every rank must ask for the same number.",
+                [0, rank],
+            )
+    mpi_comm = None if parent.mpi_comm is None else parent.mpi_comm.Dup()
+    meeting = _ThreadMeeting(threads, allgather, parent.job.addresses)
+    results: list[Any] = [None] * threads
+    errors: list[BaseException] = []
+    groups: list[Group] = []
+
+    def join(index: int) -> Group:
+        meeting.thread.index = index
+        node = Node(
+            keys[0], engine.rank * threads + index, engine.size * threads, settings.silence_timeout
+        )
+        try:
+            joined = job.join(node, meeting, settings, threads)
+            group = Group(joined, joined.identity, list(range(node.size)))
+            with lifecycle.opening(group):
+                groups.append(group)
+                meeting.exchange(None)
+                group.connect(mpi_comm)
+                meeting.exchange(None)
+        finally:
+            node.release()
+        return group
+
+    def work(index: int) -> None:
+        comm = None
+        try:
+            with communicator(join(index)) as comm:
+                results[index] = fn(comm, *args)
+        except BaseException as error:
+            errors.append(error)
+            if comm is None:
+                meeting.barrier.abort()
+
+    workers = [threading.Thread(target=work, args=(i,), daemon=True) for i in range(1, threads)]
+    try:
+        for worker in workers:
+            worker.start()
+        work(0)
+        for worker in workers:
+            worker.join()
+    except BaseException as error:
+        meeting.barrier.abort()
+        for group in groups:
+            group.engine.fail(error)
+        raise
+    for group in groups if engine.size > 1 else ():
+        engine.count_in(*group.engine.counters()[1:3])
+    if errors:
+        raise min(
+            errors, key=lambda error: isinstance(error, PeerError | threading.BrokenBarrierError)
+        )
+    return results

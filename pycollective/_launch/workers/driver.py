@@ -1,0 +1,122 @@
+"""The caller's side of a job on Spark, Ray or Dask: waiting for slots, and giving the verdict."""
+
+import concurrent.futures
+import contextlib
+import math
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from pycollective._bootstrap.settings import JOIN_TIMEOUT, Settings
+from pycollective._errors import CollectiveError, PeerError
+from pycollective._launch import task
+from pycollective._launch.supervisor import GRACE_SECONDS
+from pycollective._launch.workers.worker_rank import Outcome
+
+POLL_SECONDS = 0.1
+BUSY_SECONDS = 10  # for slots that other work holds
+REPLACEMENT_SECONDS = 30  # for an engine to replace a worker that has died
+
+
+@contextlib.contextmanager
+def extra(name: str, *packages: str) -> Iterator[None]:
+    """Surrounds imports of the `packages` that pycollective.`name` needs."""
+    try:
+        yield
+    except ImportError as error:
+        if (missing := (error.name or "").partition(".")[0]) not in packages:
+            raise
+        raise ModuleNotFoundError(
+            f"pycollective.{name} needs {missing}: pip install {' '.join(packages)}", name=missing
+        ) from error
+
+
+def pack(fn: Callable[..., Any], args: Sequence[Any]) -> bytes:
+    import cloudpickle
+
+    with task.pickling():
+        return bytes(cloudpickle.dumps((fn, tuple(args)), protocol=5))
+
+
+def patience(join_timeout: float, settings: Settings) -> float:
+    """The seconds to wait for busy slots. `join_timeout` is the keyword as it was given."""
+    unset = join_timeout is JOIN_TIMEOUT and settings.join_timeout == JOIN_TIMEOUT
+    return BUSY_SECONDS if unset else settings.join_timeout
+
+
+def busy(size: int, slots: str, seconds: float) -> CollectiveError:
+    return CollectiveError(
+        f"The job needs {size} free {slots} at once, but other work still held them after "
+        f"{seconds:g} s. To wait longer, pass join_timeout."
+    )
+
+
+def count_until(needed: int, count: Callable[[], int], seconds: float) -> int:
+    deadline = time.monotonic() + seconds
+    while (found := count()) < needed and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return found
+
+
+class Replacement:
+    """A call that follows the loss of a worker waits for the engine to start another."""
+
+    def __init__(self) -> None:
+        self._slots, self._deadline = 0, 0.0
+
+    def expect(self, slots: int) -> None:
+        self._slots, self._deadline = slots, time.monotonic() + REPLACEMENT_SECONDS
+
+    @property
+    def slots(self) -> int:
+        """How many there were before the last loss."""
+        return self._slots
+
+    def seconds(self, needed: int) -> float:
+        return max(self._deadline - time.monotonic(), 0) if needed <= self._slots else 0
+
+
+def lost(rank: int, how: str, cause: BaseException | None = None) -> PeerError:
+    error = PeerError(f"rank {rank} {how}", [rank])
+    error.__cause__ = cause
+    return error
+
+
+def results(outcomes: Iterable[Outcome]) -> list[Any]:
+    """In rank order; or it raises the first exception, with echoes last."""
+    ordered = sorted(outcomes)
+    raised = [(one, task.rebuild(one.rank, one.pickled, one.trace)) for one in ordered if one.trace]
+    if raised:
+        raise min(raised, key=lambda entry: (entry[0].echo, entry[0].moment))[1]
+    return [pickle.loads(one.pickled) for one in ordered]
+
+
+def supervise(
+    futures: Sequence[concurrent.futures.Future[Outcome]],
+    explain: Callable[[int, BaseException], BaseException],
+    gone: Callable[[list[int]], dict[int, BaseException]] = lambda ranks: {},
+) -> list[Any]:
+    """Waits for every rank, or for GRACE_SECONDS after one has failed. A lost rank comes first.
+
+    `explain` words the error of a task that gave no outcome. `gone` says which of the ranks have
+    lost their workers, for an engine that would leave their tasks waiting."""
+    running = dict(enumerate(futures))
+    outcomes: list[Outcome] = []
+    losses: list[BaseException] = []
+    deadline = math.inf
+    while running and time.monotonic() < deadline:
+        concurrent.futures.wait(running.values(), POLL_SECONDS)
+        for rank in [rank for rank in running if running[rank].done()]:
+            try:
+                outcomes.append(running.pop(rank).result())
+            except Exception as error:
+                losses.append(explain(rank, error))
+        for rank, loss in gone(list(running)).items() if running else ():
+            del running[rank]
+            losses.append(loss)
+        if losses or any(outcome.trace for outcome in outcomes):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    if losses:
+        raise min(losses, key=lambda loss: not isinstance(loss, PeerError))
+    return results(outcomes)

@@ -1,0 +1,126 @@
+"""A rank that runs as a task in a worker of Spark, Ray or Dask.
+
+The worker lives on, and may hold other ranks, so nothing here touches the environment or any other
+job's communicators. Rank 0 opens a port and makes the token; the engine takes both to the others.
+"""
+
+import contextlib
+import ipaddress
+import secrets
+import socket
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pycollective._bootstrap import network
+from pycollective._bootstrap.launchers import Address
+from pycollective._bootstrap.settings import Settings
+from pycollective._comm import lifecycle, start
+from pycollective._core import Node
+from pycollective._errors import CollectiveError, PeerError
+from pycollective._launch import task
+
+
+@dataclass(frozen=True)
+class Invitation:
+    address: str
+    size: int
+    token: str = field(repr=False)  # an engine may log a task's arguments
+
+
+class Outcome(NamedTuple):
+    rank: int
+    pickled: bytes  # the result, or the exception
+    trace: str | None = None  # if it is an exception
+    echo: bool = False  # it comes of another rank's failure
+    moment: float = 0
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return network.is_loopback(host)
+    except ValueError:
+        return host == "localhost"
+
+
+def _is_echo(error: BaseException | None) -> bool:
+    for _ in range(100):  # a chain of exceptions can be a ring
+        if error is None or isinstance(error, PeerError):
+            break
+        error = error.__cause__ or error.__context__
+    return isinstance(error, PeerError)
+
+
+class Guest:
+    """One rank's one attempt. It is `exclusive` if its process runs no other task meanwhile."""
+
+    def __init__(self, rank: int, settings: Settings, exclusive: bool = True) -> None:
+        self.rank, self._settings, self._exclusive = rank, settings, exclusive
+        self._listener: socket.socket | None = None
+        self._node: Node | None = None
+        self._dismissal: CollectiveError | None = None
+        self.started = False
+
+    def invite(self, hosts: Sequence[str]) -> Invitation:
+        """For rank 0. `hosts` has each rank's, by the name or address that the engine uses."""
+        if len(set(hosts)) == 1 or all(map(_is_loopback, hosts)):
+            bound: str | None = network.LOOPBACK
+        else:
+            bound = network.chosen_interface()
+        host = bound or hosts[0]
+        if not bound and _is_loopback(host) and (own := network.own_addresses()):
+            host = str(ipaddress.ip_interface(own[0]).ip)
+        self._listener = network.listen(bound)
+        address = Address(host, (self._listener.getsockname()[1],))
+        return Invitation(str(address), len(hosts), secrets.token_hex(32))
+
+    def work(
+        self,
+        meet: Callable[[], Invitation],
+        load: Callable[[], tuple[Callable[..., Any], Sequence[Any]]],
+    ) -> Outcome:
+        """Joins, and calls the function that `load` gives with its arguments. Loading comes after
+        joining, so that the other ranks hear if it fails, and wait for it if it is slow."""
+        self.started = True
+        try:
+            invitation = meet()
+            comm = start.join_invited(
+                Address.parse(invitation.address),
+                invitation.size,
+                self.rank,
+                invitation.token,
+                self._settings,
+                self._listener,
+                self._watch,
+            )
+            self._node = comm._group.job.node
+            self._watch()
+            with start.hosting(comm, self._exclusive):
+                fn, args = load()
+                pickled = task.pickle_result(fn(comm, *args))
+            lifecycle.close(lifecycle.of_node(self._node))
+            return Outcome(self.rank, pickled)
+        except BaseException as error:
+            moment, trace = time.time(), traceback.format_exc()
+            if self._node is not None:
+                with contextlib.suppress(Exception):
+                    lifecycle.close(lifecycle.of_node(self._node), error)
+            return Outcome(self.rank, task.pickle_error(error), trace, _is_echo(error), moment)
+        finally:
+            if self._listener is not None:
+                self._listener.close()
+
+    def dismiss(self, reason: str) -> None:
+        """From another thread: the rank raises in its next call, or its present one."""
+        self._dismissal = PeerError(f"rank {self.rank} was stopped: {reason}.", [self.rank])
+        if self._node is not None:
+            for group in lifecycle.of_node(self._node):
+                group.engine.fail(self._dismissal)
+        elif self._listener is not None and not self.started:
+            self._listener.close()
+
+    def _watch(self) -> None:
+        if self._dismissal is not None:
+            raise self._dismissal

@@ -1,0 +1,88 @@
+"""Running a schedule: on raw memory by the compiled executor, or on Python values here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pycollective._core import Engine, Parcel, Plan
+from pycollective._core.codes import Bundle
+from pycollective._schedules.schedule import Action, Schedule, slice_bytes
+
+
+def compile_schedule(schedule: Schedule) -> Plan:
+    # Sends go first: a receive may copy for a while, and the peer should be doing the same.
+    rounds = [
+        sorted(steps, key=lambda step: bool(step.action)) for steps in schedule.rounds if steps
+    ]
+    code: list[int] = []
+    for steps in rounds:
+        code.append(len(steps))
+        for action, peer, blocks in steps:
+            code += (action, peer, len(blocks), *blocks)
+    return Plan(
+        code,
+        schedule.blocks,
+        max(map(len, rounds), default=0),
+        max((sum(1 + len(step.blocks) for step in steps) for steps in rounds), default=0),
+        slice_bytes(schedule.blocks),
+    )
+
+
+def run_on_values(
+    engine: Engine, schedule: Schedule, held: dict[int, Any], combine: Callable[[Any, Any], Any]
+) -> dict[int, Any]:
+    """Updates and returns `held`, the values by block. Every rank holds the same blocks, and the
+    schedule's other blocks are left out. `combine` may change its operands."""
+    for steps in schedule.rounds:
+        moves = [(step, [block for block in step.blocks if block in held]) for step in steps]
+        sends = [
+            (step.peer, _pack(engine, [held[block] for block in blocks]))
+            for step, blocks in moves
+            if blocks and step.action == Action.SEND
+        ]
+        receives = [(step, blocks) for step, blocks in moves if blocks and step.action]
+        if not sends and not receives:
+            continue
+        parcels = engine.exchange(sends, [step.peer for step, _ in receives])
+        for (step, blocks), parcel in zip(receives, parcels, strict=True):
+            values = engine.unpack(parcel)
+            for block, value in zip(blocks, values if len(blocks) > 1 else [values], strict=True):
+                if step.action == Action.REDUCE_LEFT:
+                    value = combine(value, held[block])
+                elif step.action == Action.REDUCE_RIGHT:
+                    value = combine(held[block], value)
+                held[block] = value
+    return held
+
+
+def _pack(engine: Engine, values: list[Any]) -> Parcel:
+    return engine.pack(values[0] if len(values) == 1 else Bundle(values))
+
+
+def transpose(engine: Engine, parcels: Sequence[Parcel]) -> list[Parcel]:
+    """Sends parcel i to rank i, and returns those that came here, by source."""
+    rank, size = engine.rank, engine.size
+    sends = [(peer % size, parcels[peer % size]) for peer in range(rank + 1, rank + size)]
+    received = engine.exchange(sends, [peer for peer in range(size) if peer != rank])
+    received.insert(rank, parcels[rank])
+    return received
+
+
+def alltoall(engine: Engine, items: Sequence[Any]) -> list[Any]:
+    """As `transpose`, for values. This rank's own item is not copied."""
+    own = engine.rank
+    parcels = [engine.pack(None if peer == own else item) for peer, item in enumerate(items)]
+    values = [engine.unpack(parcel) for parcel in transpose(engine, parcels)]
+    values[own] = items[own]
+    return values
+
+
+def gather(engine: Engine, value: Any, root: int | None) -> list[Any]:
+    """Every rank's value on `root`, or on all if that is None; else []. Our own is not copied."""
+    if root is None:
+        return engine.allgather(value, keep_own=True)
+    if engine.rank != root:
+        return engine.exchange([(root, engine.pack(value))], [])
+    sources = [peer for peer in range(engine.size) if peer != root]
+    values = [engine.unpack(parcel) for parcel in engine.exchange([], sources)]
+    values.insert(root, value)
+    return values

@@ -1,0 +1,113 @@
+"""Which schedule a call runs. The choice uses only what every rank knows."""
+
+from typing import NamedTuple
+
+from pycollective._errors import enumerate_words
+from pycollective._schedules.algorithms import (
+    binomial,
+    chain,
+    direct,
+    recursive_doubling,
+    recursive_halving,
+    ring,
+    two_level,
+)
+from pycollective._schedules.schedule import Algorithm, Schedule, slice_bytes
+
+# Of two that cost the same, the earlier is chosen.
+TABLE: dict[str, dict[str, Algorithm]] = {
+    "direct": direct.COLLECTIVES,
+    "binomial": binomial.COLLECTIVES,
+    "recursive_doubling": recursive_doubling.COLLECTIVES,
+    "recursive_halving": recursive_halving.COLLECTIVES,
+    "ring": ring.COLLECTIVES,
+    "chain": chain.COLLECTIVES,
+}
+
+# By code. "native" is the transport's own collective where it has one, and else the default.
+NAMES = (None, "native", *TABLE)
+
+
+CONGESTING_BYTES = 256 << 10  # for each rank
+
+
+class Prices(NamedTuple):
+    """Seconds for a message, for moving a byte and for reducing a byte."""
+
+    alpha: float
+    beta: float
+    gamma: float
+    # A factor on beta. Ranks that change partners drift apart, and then two long messages meet at
+    # one port of the switch while another idles.
+    congestion: float = 1
+
+    def of(self, algorithm: Algorithm, ranks: int, size: int) -> float:
+        """Seconds for `size` bytes in all."""
+        messages, moved, reduced = map(float, algorithm.cost(ranks))
+        if algorithm.pipelined:  # the line fills only once
+            blocks = algorithm.pipelined(ranks)
+            passes = max(size / (blocks * slice_bytes(blocks)), 1)
+            messages += (passes - 1) * blocks
+            moved, reduced = (min(n, 1 + (n - 1) / passes) for n in (moved, reduced))
+        if not algorithm.steady and ranks > 2 and size >= CONGESTING_BYTES * ranks:
+            moved *= self.congestion
+        return self.alpha * messages + size * (self.beta * moved + self.gamma * reduced)
+
+
+# From bench/selection.py. They are fixed, since timing at start-up would change a result's bits
+# from run to run. "tcp" is loopback, and "network" TCP between hosts.
+PRICES = {
+    "shm": Prices(6.2e-7, 2.6e-10, 1.9e-11),
+    "mpi": Prices(1.1e-6, 1.5e-10, 1.9e-11),
+    "tcp": Prices(9.7e-6, 4.3e-10, 1.9e-11),
+    "network": Prices(8.4e-6, 8.4e-9, 2.3e-11, 1.4),
+}
+
+
+def algorithms(collective: str) -> tuple[str, ...]:
+    """The names that `algorithm=` takes for a collective, such as "allreduce"."""
+    known = sorted({name for row in TABLE.values() for name in row})
+    if collective not in known:
+        raise ValueError(
+            f"There are no algorithms for {collective!r}. Use {enumerate_words(map(repr, known))}."
+        )
+    return (*sorted(name for name, row in TABLE.items() if collective in row), "native")
+
+
+def candidates(collective: str, in_order: bool) -> dict[str, Algorithm]:
+    """`in_order` keeps only those that hand an op whole values in rank order."""
+    found = {name: row[collective] for name, row in TABLE.items() if collective in row}
+    return {name: one for name, one in found.items() if not in_order or (one.ordered and one.whole)}
+
+
+def cheapest(
+    link: str, collective: str, ranks: int, size: int, in_order: bool = False
+) -> tuple[str, float]:
+    """An algorithm's name, and its seconds for `size` bytes in all."""
+    usable = candidates(collective, in_order)
+    prices = PRICES[link]
+    if collective in ("gather", "scatter"):  # the root's link is the limit, and never idles
+        prices = prices._replace(congestion=1)
+    seconds = {name: prices.of(one, ranks, size) for name, one in usable.items()}
+    return min(seconds.items(), key=lambda item: item[1])
+
+
+class Selector(NamedTuple):
+    rank: int
+    size: int
+    link: str  # the slowest kind in use
+    teams: two_level.Teams = ()  # none unless there are two levels
+
+    def schedule(
+        self, collective: str, name: str | None, root: int, size: int, in_order: bool = False
+    ) -> Schedule:
+        """The schedule for `size` bytes in all, by the named algorithm or else the cheapest."""
+        if name in TABLE:
+            return TABLE[name][collective].schedule(self.rank, self.size, root)
+        runs = all(team[-1] - team[0] == len(team) - 1 for team in self.teams)
+        levels = self.teams and collective in two_level.COLLECTIVES and (runs or not in_order)
+        parties = len(self.teams) if levels else self.size
+        best = TABLE[cheapest(self.link, collective, parties, size, in_order)[0]][collective]
+        if levels:
+            return two_level.schedule(collective, best, self.teams, self.rank, root)
+        return best.schedule(self.rank, self.size, root)

@@ -1,0 +1,194 @@
+"""Jobs on Dask: each rank is a task on a worker of its own.
+
+from pycollective import dask
+
+totals = dask.map_shards(lambda comm, rows: comm.allreduce(rows.sum()), array)
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
+from pycollective._errors import CollectiveError, PeerError
+from pycollective._launch import task
+from pycollective._launch.workers import driver
+from pycollective.dask import _shards, _tasks
+
+with driver.extra("dask", "dask", "distributed"):
+    import distributed
+
+__all__ = ["map_shards", "run"]
+
+T = TypeVar("T")
+
+_LATE_WORKER_SECONDS = 2
+_PRIORITY = 1000  # a rank that waits for a thread holds up all the others
+_replacement = driver.Replacement()
+
+
+def run(
+    fn: Callable[..., T],
+    nprocs: int,
+    args: Sequence[Any] = (),
+    *,
+    client: Any = None,
+    transport: str = "auto",
+    timeout: float | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    silence_timeout: float = SILENCE_TIMEOUT,
+    allow_pickle: bool = True,
+) -> list[T]:
+    """Calls fn(comm, *args) on `nprocs` workers of `client`, or of the current client, and returns
+    the results in rank order. If a rank fails, this raises its exception. The other keywords are
+    `pc.init`'s."""
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    task.check(fn, args, settings)
+    size, client = task.size_of(nprocs), _client(client)
+    order = _pack(fn, args)
+    return _run(client, _workers(client, size)[:size], order, [()] * size, settings, join_timeout)
+
+
+def map_shards(
+    fn: Callable[..., T],
+    data: Any,
+    args: Sequence[Any] = (),
+    *,
+    client: Any = None,
+    transport: str = "auto",
+    timeout: float | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    silence_timeout: float = SILENCE_TIMEOUT,
+    allow_pickle: bool = True,
+) -> list[T]:
+    """Calls fn(comm, partition, *args) on every worker, or on as many as `data` has partitions.
+
+    `data` is a Dask array or dataframe, or a tuple of them with the same rows, such as (X, y). A
+    rank gets a run of consecutive partitions, joined into one, so rank order is row order."""
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    task.check(fn, args, settings)
+    client, order = _client(client), _pack(fn, args)
+    partitions = _shards.partitions(data)
+    _workers(client, 1, min(len(partitions), _replacement.slots))
+    held = _shards.compute(client, partitions)
+    workers, runs = _shards.place(client, held, _workers(client, 1))
+    shards = [(isinstance(data, tuple), run) for run in runs]
+    return _run(client, workers, order, shards, settings, join_timeout)
+
+
+def _client(client: Any) -> Any:
+    if client is None:
+        try:
+            client = distributed.get_client()
+        except ValueError:
+            raise RuntimeError(
+                "No Dask client is running. Call dask.distributed.Client() first."
+            ) from None
+    if not isinstance(client, distributed.Client) or client.asynchronous:
+        raise TypeError(f"client must be a Dask Client that is not asynchronous, not {client!r}.")
+    return client
+
+
+def _pack(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[bytes, dict[int, Any]]:
+    """An argument that is a future goes beside the pickle, for Dask to fetch its value."""
+    futures = {i: arg for i, arg in enumerate(args) if isinstance(arg, distributed.Future)}
+    plain = [None if i in futures else arg for i, arg in enumerate(args)]
+    _refuse_futures(plain)
+    pickled = driver.pack(fn, plain)
+    _shards.wait(list(futures.values()))
+    return pickled, futures
+
+
+def _refuse_futures(args: list[Any]) -> None:
+    pending: list[Any] = [args]
+    seen = set()
+    while pending:
+        if isinstance(one := pending.pop(), distributed.Future):
+            raise TypeError(
+                "A Dask future must be an item of args itself, and not inside one. For a list of "
+                "futures, pass args=futures and take *values in fn."
+            )
+        if isinstance(one, list | tuple | set | frozenset | dict) and id(one) not in seen:
+            seen.add(id(one))
+            pending.extend(one.values() if isinstance(one, dict) else one)
+
+
+def _workers(client: Any, needed: int, wanted: int = 0) -> list[str]:
+    """Those that take tasks, the least busy first. After a loss, it waits for `wanted` of them."""
+    found: list[str] = []
+
+    def count() -> int:
+        known = client.sync(client.scheduler.identity)["workers"]
+        tasks = client.processing()
+        running = [
+            address for address in tasks if known.get(address, {}).get("status") == "running"
+        ]
+        found[:] = sorted(running, key=lambda address: (len(tasks[address]), address))
+        return len(found)
+
+    if wanted > needed:
+        driver.count_until(wanted, count, _replacement.seconds(wanted))
+    seconds = max(_replacement.seconds(needed), _LATE_WORKER_SECONDS)
+    if driver.count_until(needed, count, seconds) < needed:
+        raise CollectiveError(
+            f"The job needs {needed} workers, one for each rank, but Dask has {len(found)} "
+            "running. Lower nprocs, or add workers and call client.wait_for_workers()."
+        )
+    return found
+
+
+def _run(
+    client: Any,
+    workers: list[str],
+    order: tuple[bytes, dict[int, Any]],
+    shards: Sequence[tuple[Any, ...]],
+    settings: Settings,
+    join_timeout: float,
+) -> list[Any]:
+    job, patience = secrets.token_hex(16), driver.patience(join_timeout, settings)
+    keys = [f"pycollective-{job}-{rank}" for rank in range(len(workers))]
+    count = len(client.nthreads())
+
+    def lost(rank: int, cause: BaseException | None = None) -> PeerError:
+        _replacement.expect(count)
+        return driver.lost(rank, f"died with its Dask worker, {workers[rank]}.", cause)
+
+    def gone(ranks: list[int]) -> dict[int, BaseException]:
+        alive = client.nthreads()
+        return {rank: lost(rank) for rank in ranks if workers[rank] not in alive}
+
+    def explain(rank: int, error: BaseException) -> BaseException:
+        # Dask cancels the tasks that need scattered data, such as fn, when its worker dies.
+        if isinstance(error, concurrent.futures.CancelledError):
+            return next(iter(gone(list(range(len(workers)))).values()), error)
+        died = isinstance(error, OSError | distributed.KilledWorker)
+        return lost(rank, error) if died else error
+
+    async def outcome(rank: int, future: Any) -> Any:
+        answers = await client.run(_tasks.has_begun, keys[rank], patience, workers=[workers[rank]])
+        if not answers[workers[rank]]:
+            raise driver.busy(len(workers), "workers", patience)
+        return await future
+
+    with contextlib.ExitStack() as stack:
+        [sent] = client.scatter([order[0]], workers=workers[:1], hash=False)
+        stack.callback(sent.release)
+        answers = client.run(
+            _tasks.seat, workers, keys, settings, workers=workers, on_error="return"
+        )
+        for rank, worker in enumerate(workers):
+            if isinstance(answers[worker], BaseException):
+                raise explain(rank, answers[worker])
+        futures = []
+        for rank, (key, worker) in enumerate(zip(keys, workers, strict=True)):
+            options = {"key": key, "workers": [worker], "retries": 0, "priority": _PRIORITY}
+            call = key.encode(), rank, answers[workers[0]], sent, order[1], *shards[rank]
+            future = client.submit(_tasks.work, *call, **options)
+            stack.callback(future.release)
+            loop = client.loop.asyncio_loop
+            futures.append(asyncio.run_coroutine_threadsafe(outcome(rank, future), loop))
+            stack.callback(futures[-1].cancel)
+        return driver.supervise(futures, explain, gone)

@@ -1,0 +1,1 @@
+"""What all trainers share: checks of arguments, the base estimator, and keeping ranks in step."""

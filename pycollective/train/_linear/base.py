@@ -1,0 +1,202 @@
+"""Fitting a linear model by L-BFGS, and predicting with one.
+
+The solver works on centred and rescaled columns, which is a change of variables and not of the
+objective. Columns of very different units then cost it no iterations, and X is not copied.
+
+No one scale suits a column with outliers. A classifier's loss on such a row is flat on one side and
+a wall on the other, which the optimum may or may not touch. So, as in an interior-point method, the
+row's scores are first scaled down to those of a nearer row, and restored in stages.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+import pycollective as pc
+from pycollective.train._base.agreement import together
+from pycollective.train._base.arguments import Floats
+from pycollective.train._base.estimator import Classifier, Matrix, Outcome, Rows, Watch
+from pycollective.train._linear.columns import Columns, blocks
+from pycollective.train._optimize.lbfgs import MinimizeResult, solve
+
+# In a column's spreads: rows that are nearer need no stages, and each stage lets them this much
+# farther out.
+FAR, STAGE = 1000, 30
+
+# Takes scores, of shape (outputs, rows), and which rows they are. Returns their summed loss and its
+# derivative by each score, and may overwrite the scores.
+Loss = Callable[[Floats, slice], tuple[float, Floats]]
+
+
+def check_memory(comm: pc.Communicator, width: int, outputs: int, copies: float) -> None:
+    """`copies` is how many arrays like the model a rank needs."""
+
+    def check() -> None:
+        needed = 8 * width * outputs * copies * comm.local_size
+        if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise MemoryError(
+                f"A model of {outputs:,} × {width:,} weights needs about {needed / 2**30:,.0f} GiB "
+                f"to train, but this host has {present / 2**30:,.0f}. Is a feature index wrong?"
+            )
+
+    together(comm, check)
+
+
+class _Fit:
+    """The model so far, and the runs of L-BFGS that improve it."""
+
+    def __init__(
+        self,
+        comm: pc.Communicator,
+        rows: Rows,
+        loss: Loss,
+        watch: Watch,
+        start: tuple[Floats, Floats],
+        penalties: tuple[float, float],
+        intercept: bool,
+        tol: float,
+    ) -> None:
+        self._comm, self._loss, self._watch, self._tol = comm, loss, watch, tol
+        self._X = rows.X.astype(np.float64, copy=False) if scipy.sparse.issparse(rows.X) else rows.X
+        self._total = comm.allreduce(float(rows.weights.sum()))
+        (self._l1, self._l2), self._intercept = penalties, intercept
+        self.coef, self.offsets = start
+        self.iterations = 0
+        self._first_norm: float | None = None
+
+    def units(self, columns: Columns) -> tuple[Floats, Floats]:
+        """The centres and scales of the solver's variables."""
+        centres = columns.means * self._intercept
+        return centres, np.sqrt(columns.scales(centres) ** 2 + self._l2 / self._total)
+
+    def _losses(
+        self, coef: Floats, offsets: Floats, factors: Floats | None
+    ) -> Iterator[tuple[Matrix, float, Floats]]:
+        for which, block in blocks(self._X):
+            scores = np.ascontiguousarray((block @ coef.T).T)
+            scores += offsets[:, None]
+            if factors is None:
+                yield block, *self._loss(scores, which)
+            else:
+                value, slopes = self._loss(scores * factors[which], which)
+                yield block, value, slopes * factors[which]
+
+    def felt_columns(self) -> Columns:
+        """With each row weighted by how much its loss still changes."""
+        slopes = [
+            abs(slopes).sum(axis=0) for *_, slopes in self._losses(self.coef, self.offsets, None)
+        ]
+        return Columns.of(self._comm, self._X, np.concatenate([[], *slopes]))
+
+    def run(
+        self, columns: Columns, max_iter: int, factors: Floats | None = None, last: bool = False
+    ) -> MinimizeResult:
+        """`factors` multiply each row's scores. Only the `last` run has the checkpoint."""
+        (centres, scales), (outputs, width) = self.units(columns), self.coef.shape
+        intercept, progress = self._intercept, self._watch.progress
+
+        def model(w: Floats) -> tuple[Floats, Floats]:
+            coef = w[:, :width] / scales
+            return coef, w[:, width] - coef @ centres if intercept else np.zeros(outputs)
+
+        def fun(w: Floats) -> tuple[float, Floats]:
+            value, gradient, sums = 0.0, np.zeros((outputs, width)), np.zeros(outputs)
+            for block, part, slopes in self._losses(*model(w), factors):
+                value += part
+                gradient += slopes @ block
+                sums += slopes.sum(axis=1)
+            gradient = (gradient - np.outer(sums, centres)) / scales
+            return value, np.column_stack([gradient, sums]) if intercept else gradient
+
+        def report(state: MinimizeResult) -> None:
+            if progress:
+                progress(self.iterations + state.nit, state.fun)
+
+        w0, lasso, ridge = np.zeros((3, outputs, width + intercept))
+        lasso[:, :width], ridge[:, :width] = self._l1 / scales, self._l2 / scales**2
+        w0[:, :width] = self.coef * scales
+        w0[:, width:] = (self.offsets + self.coef @ centres)[:, None]
+        result, self._first_norm = solve(
+            fun,
+            w0,
+            self._comm,
+            lasso,
+            ridge,
+            max_iter=max_iter,
+            tol=self._tol,
+            callback=report,
+            checkpoint=self._watch.checkpoint if last else None,
+            first_norm=self._first_norm,
+            trusted=True,
+        )
+        if not np.isfinite(result.fun):
+            raise ValueError("The loss overflows float64. Rescale the labels or the weights.")
+        self.coef, self.offsets = model(result.x)
+        self.iterations += result.nit
+        return result
+
+
+def fit_linear(
+    comm: pc.Communicator,
+    rows: Rows,
+    loss: Loss,
+    outputs: int,
+    watch: Watch,
+    *,
+    l1: float,
+    l2: float,
+    intercept: bool,
+    start: tuple[Floats, Floats] | None = None,
+    tol: float,
+    max_iter: int,
+) -> tuple[Floats, Floats, Outcome]:
+    """Returns the coefficients, of shape (outputs, columns), and the intercepts."""
+    X, width = rows.X, rows.X.shape[1]
+    check_memory(comm, width, outputs, 10 + 35 / comm.size)
+    start = start or (np.zeros((outputs, width)), np.zeros(outputs))
+    fit = _Fit(comm, rows, loss, watch, start, (l1, l2), intercept, tol)
+    columns = Columns.of(comm, X, rows.weights)
+    bulk = columns.trimmed(comm, X, rows.weights)
+    if bulk is not columns:
+        distances = bulk.distances(X, *fit.units(bulk)) * (rows.weights > 0)
+        farthest = comm.allreduce(float(distances.max(initial=0)), "max")
+        if farthest > FAR:
+            for stage in range(1, math.ceil(math.log(farthest, STAGE))):
+                reach = float(STAGE) ** stage
+                fit.run(bulk, max_iter - fit.iterations, reach / np.maximum(distances, reach))
+            fit.run(fit.felt_columns(), max_iter - fit.iterations)
+            columns = bulk
+    result = fit.run(columns, max_iter - fit.iterations, last=True)
+    return (
+        fit.coef,
+        fit.offsets,
+        Outcome(result.fun, fit.iterations, result.success, result.message),
+    )
+
+
+def result_dtype(comm: pc.Communicator, X: Matrix) -> type:
+    """float32 if that is what every rank's rows are."""
+    wide = comm.allreduce(int(X.dtype != np.float32 and X.shape[0] > 0))
+    return np.float64 if wide else np.float32
+
+
+class LinearClassifier(Classifier):
+    coef_: NDArray[Any]
+    intercept_: NDArray[Any]
+
+    def decision_function(self, X: Any) -> NDArray[Any]:
+        """A score for each row and class; with two classes, one for each row. Local."""
+        scores: NDArray[Any] = self._matrix(X) @ self.coef_.T + self.intercept_
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The likeliest class of each row. Local."""
+        scores = self.decision_function(X)
+        best = (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(axis=1)
+        classes: NDArray[Any] = self.classes_[best]
+        return classes

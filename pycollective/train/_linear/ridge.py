@@ -1,0 +1,109 @@
+"""Least squares with an L2 penalty."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import pycollective as pc
+from pycollective.train._base.arguments import Floats, choice, real, whole
+from pycollective.train._base.estimator import Outcome, Regressor, Rows, Watch
+from pycollective.train._linear.base import fit_linear, result_dtype
+from pycollective.train._linear.columns import blocks
+from pycollective.train._linear.least_squares import least_squares
+
+MOST_DIRECT_COLUMNS = 2000  # whose Gram matrix takes 32 MB
+
+
+class Ridge(Regressor):
+    """scikit-learn's Ridge over the rows of all ranks: Σ weight·(y − Xw − b)² + alpha·‖w‖².
+
+    solver: "cholesky" sums the normal equations in one allreduce, or two if columns are nearly
+        collinear, and "lbfgs" iterates. "auto" takes the first for up to 2,000 columns.
+    tol, max_iter: for "lbfgs", as in `minimize`.
+    comm: a communicator, or None for one process.
+    """
+
+    __module__ = "pycollective.train"
+    _several_targets = True
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        fit_intercept: bool = True,
+        solver: str = "auto",
+        tol: float = 1e-7,
+        max_iter: int | None = None,
+        comm: pc.Communicator | None = None,
+    ) -> None:
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.comm = comm
+
+    def _check_parameters(self) -> None:
+        real("alpha", self.alpha)
+        real("tol", self.tol)
+        if self.max_iter is not None:
+            whole("max_iter", self.max_iter, 0)
+        choice("fit_intercept", self.fit_intercept, True, False)
+        choice("solver", self.solver, "auto", "cholesky", "lbfgs")
+
+    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
+        y = np.asarray(rows.y[:, None] if rows.y.ndim == 1 else rows.y, np.float64)
+        total, sums = comm.allreduce((float(rows.weights.sum()), rows.weights @ y))
+        means = sums / total * self.fit_intercept
+        narrow = rows.X.shape[1] <= MOST_DIRECT_COLUMNS
+        direct = self.solver == "cholesky" or (self.solver == "auto" and narrow)
+        solve = self._solve_directly if direct else self._iterate
+        coef, intercept, outcome = solve(comm, rows._replace(y=y - means), watch)
+
+        dtype = result_dtype(comm, rows.X)
+        coef, intercept = coef.astype(dtype), (intercept + means).astype(dtype)
+        self.coef_: NDArray[Any] = coef[0] if len(coef) == 1 else coef
+        self.intercept_: Any = intercept[0] if rows.y.ndim == 1 else intercept
+        self.n_iter_ = np.array([outcome.iterations], np.int32)
+        self.solver_ = "cholesky" if direct else "lbfgs"
+        return outcome
+
+    def _solve_directly(
+        self, comm: pc.Communicator, rows: Rows, watch: Watch
+    ) -> tuple[Floats, Floats, Outcome]:
+        coef, intercept = least_squares(comm, rows, self.alpha, bool(self.fit_intercept))
+        error = sum(
+            (rows.weights[which] @ (block @ coef.T + intercept - rows.y[which]) ** 2).sum()
+            for which, block in blocks(rows.X)
+        )
+        objective = comm.allreduce(float(error)) + self.alpha * float((coef**2).sum())
+        if watch.progress:
+            watch.progress(1, objective)
+        return coef, intercept, Outcome(objective, 1, True, "The normal equations are solved.")
+
+    def _iterate(
+        self, comm: pc.Communicator, rows: Rows, watch: Watch
+    ) -> tuple[Floats, Floats, Outcome]:
+        def loss(scores: Floats, which: slice) -> tuple[float, Floats]:
+            scores -= rows.y[which].T
+            weighted = scores * rows.weights[which]
+            return float(np.vdot(weighted, scores)), 2 * weighted
+
+        return fit_linear(
+            comm,
+            rows,
+            loss,
+            rows.y.shape[1],
+            watch,
+            l1=0,
+            l2=2 * self.alpha,
+            intercept=bool(self.fit_intercept),
+            tol=self.tol,
+            max_iter=15000 if self.max_iter is None else self.max_iter,
+        )
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The fitted value of each row. Local."""
+        values: NDArray[Any] = self._matrix(X) @ self.coef_.T + self.intercept_
+        return values

@@ -1,0 +1,274 @@
+"""A linear classifier by stochastic gradient descent on each rank's own rows."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import scipy.special
+from numpy.typing import NDArray
+from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
+
+import pycollective as pc
+from pycollective.train._base.arguments import Floats, choice, real, whole
+from pycollective.train._base.estimator import Outcome, Rows, Watch
+from pycollective.train._linear._descent import descend
+from pycollective.train._linear.base import LinearClassifier, check_memory, result_dtype
+from pycollective.train._linear.columns import blocks, entries
+from pycollective.train._linear.mixing import mixed
+from pycollective.train._linear.standardising import standardised
+from pycollective.train._storage.checkpoint import Checkpoint, State
+from pycollective.train._sync.averager import ParameterAverager, SolverAverager
+from pycollective.train._sync.served_model import ServedModel
+from pycollective.train._sync.server import ParameterServer
+
+LEAST_AUTOMATIC_ROWS = 1000
+SPARSE_INTERCEPT_RATE = 0.01  # as in scikit-learn: it moves at every step, and a weight seldom
+
+
+class _Descent:
+    """The rows that this rank steps through, and its copy of the model in their units: a row for
+    each class, the intercept last."""
+
+    def __init__(self, model: "SGDClassifier", comm: pc.Communicator, rows: Rows) -> None:
+        self._hinge = model.loss == "hinge"
+        self._positives = range(len(model.classes_))[len(model.classes_) == 2 :]
+        self.w = np.zeros((len(self._positives), rows.X.shape[1] + 1))
+        self._paid = np.zeros_like(self.w)
+        ratio = {"l1": 1.0, "elasticnet": model.l1_ratio}.get(model.penalty or "", 0.0)
+        alpha = model.alpha if model.penalty else 0.0
+        self._l1, self._l2 = alpha * ratio, alpha * (1 - ratio)
+        rows, self._units = standardised(comm, rows, bool(model.fit_intercept), self._l2)
+        self._inverse_scales = 1 / self._units.scales if self._units else None
+        self._rows = mixed(comm, rows, len(model.classes_))
+        self._matrix, self._intercept_rate = entries(self._rows.X), float(model.fit_intercept)
+        if scipy.sparse.issparse(rows.X) and not self._units:
+            self._intercept_rate *= SPARSE_INTERCEPT_RATE
+        self.count, self.entries = len(self._rows.y), self._matrix[0].size
+
+    def model(self) -> Floats:
+        """`w`, for the original columns."""
+        return self._units.original(self.w) if self._units else self.w
+
+    def restore(self, model: Floats) -> None:
+        self.w[...] = self._units.standard(model) if self._units else model
+
+    def run(self, which: NDArray[np.int64], rates: Floats) -> None:
+        _, y, weights = self._rows
+        for positive, w, paid in zip(self._positives, self.w, self._paid, strict=True):
+            descend(
+                *self._matrix,
+                which,
+                rates,
+                y,
+                weights,
+                positive,
+                w,
+                paid,
+                self._inverse_scales,
+                hinge=self._hinge,
+                l1=self._l1,
+                l2=self._l2,
+                intercept_rate=self._intercept_rate,
+            )
+
+    def objective(self, comm: pc.Communicator) -> float:
+        """The mean loss plus the penalty, as a mean over the one-against-the-rest models."""
+        X, y, weights = self._rows
+        coef, loss = self.w[:, :-1], 0.0
+        with np.errstate(all="ignore"):
+            for which, block in blocks(X):
+                margins = block @ coef.T + self.w[:, -1]
+                margins *= np.where(y[which, None] == self._positives, 1, -1)
+                losses = np.maximum(1 - margins, 0) if self._hinge else np.logaddexp(0, -margins)
+                loss += float((weights[which] @ losses).sum())
+            coef = self.model()[:, :-1]
+            penalty = self._l1 * np.abs(coef).sum() + self._l2 * (coef**2).sum() / 2
+        # The penalty is reduced too, so that no rank can differ from the others in the last bit.
+        loss, rows, penalty = comm.allreduce((loss, len(y), float(penalty) * (comm.rank == 0)))
+        return float(loss / rows + penalty) / len(coef)
+
+
+class SGDClassifier(LinearClassifier):
+    """scikit-learn's SGDClassifier, with each rank stepping through its own rows.
+
+    It minimises mean(weight·loss) + alpha·penalty, for each class against the rest. If the
+    columns are of unlike scale, or the ranks' rows are unlike, it steps through a copy that is
+    standardised, or dealt at random among the ranks.
+
+    max_iter: the most epochs.
+    tol: it stops when n_iter_no_change epochs in a row fail to lower the objective by this much.
+        Under the "optimal" learning rate, one more epoch then takes the rate down to 0.
+    sync: how the ranks keep together. "average" takes the mean of their models. With "async" and
+        "stale" they pull from and push to a ParameterServer, and meet only after each epoch.
+    staleness: under "stale", how many exchanges a rank may be ahead of the slowest.
+    every: the rows that a rank steps through between two exchanges. None chooses enough that the
+        steps outweigh the exchange, and at least 1,000.
+    compress: as for `allreduce`. Only with "average".
+    comm: a communicator, or None for one process.
+    """
+
+    __module__ = "pycollective.train"
+
+    def __init__(
+        self,
+        loss: str = "hinge",
+        *,
+        penalty: str | None = "l2",
+        alpha: float = 1e-4,
+        l1_ratio: float = 0.15,
+        fit_intercept: bool = True,
+        class_weight: Mapping[Any, float] | str | None = None,
+        max_iter: int = 1000,
+        tol: float | None = 1e-3,
+        n_iter_no_change: int = 5,
+        shuffle: bool = True,
+        random_state: Any = None,
+        learning_rate: str = "optimal",
+        eta0: float = 0.01,
+        power_t: float = 0.5,
+        sync: str = "average",
+        staleness: int = 2,
+        every: int | None = None,
+        compress: str | None = None,
+        comm: pc.Communicator | None = None,
+    ) -> None:
+        self.loss = loss
+        self.penalty = penalty
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.max_iter = max_iter
+        self.tol = tol
+        self.n_iter_no_change = n_iter_no_change
+        self.shuffle = shuffle
+        self.random_state = random_state
+        self.learning_rate = learning_rate
+        self.eta0 = eta0
+        self.power_t = power_t
+        self.sync = sync
+        self.staleness = staleness
+        self.every = every
+        self.compress = compress
+        self.comm = comm
+
+    def _check_parameters(self) -> None:
+        choice("loss", self.loss, "hinge", "log_loss")
+        choice("penalty", self.penalty, "l2", "l1", "elasticnet", None)
+        choice("learning_rate", self.learning_rate, "optimal", "constant", "invscaling")
+        choice("sync", self.sync, "average", "async", "stale")
+        whole("staleness", self.staleness, 0)
+        if self.compress is not None and self.sync != "average":
+            raise ValueError(f"compress={self.compress!r} needs sync='average', not {self.sync!r}.")
+        choice("fit_intercept", self.fit_intercept, True, False)
+        choice("shuffle", self.shuffle, True, False)
+        real("alpha", self.alpha, positive=self.learning_rate == "optimal")
+        real("eta0", self.eta0, positive=self.learning_rate != "optimal")
+        real("l1_ratio", self.l1_ratio, 1)
+        real("power_t", self.power_t)
+        real("tol", 0 if self.tol is None else self.tol)
+        whole("max_iter", self.max_iter, 1)
+        whole("n_iter_no_change", self.n_iter_no_change, 1)
+        whole("every", 1 if self.every is None else self.every, 1)
+        check_random_state(self.random_state)
+
+    def _rates(self, done: float, count: int) -> Floats:
+        steps = done + np.arange(count, dtype=np.float64)
+        if self.learning_rate == "optimal":  # Bottou's: the first step suits a typical weight
+            return np.asarray(1 / (self.alpha**0.25 + self.alpha * steps))
+        return self.eta0 / (steps + 1) ** (self.power_t if self.learning_rate != "constant" else 0)
+
+    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
+        rows = self._encode(comm, rows)
+        width = rows.X.shape[1]
+        check_memory(comm, width, len(self.classes_) if len(self.classes_) > 2 else 1, 6)
+        descent = _Descent(self, comm, rows)
+        count = descent.count
+        total, squares, cells = comm.allreduce((count, count**2, descent.entries))
+        every = self.every or max(LEAST_AUTOMATIC_ROWS, 4 * width * total // max(cells, 1))
+        seed = comm.broadcast(int(check_random_state(self.random_state).randint(2**31)))
+
+        file = Checkpoint(watch.checkpoint, comm, "SGD", self._settings())
+        state = State(descent.w, 0, math.inf, {"best": math.inf, "idle": 0, "steps": 0.0})
+        if saved := file.load(descent.w.shape, self.max_iter):
+            descent.restore((state := saved).x)
+            file.verify(saved, descent.objective(comm))
+
+        def epoch(state: State, cooling: bool = False) -> State:
+            order = np.arange(count, dtype=np.int64)
+            if self.shuffle:
+                np.random.default_rng([seed, state.iteration, comm.rank]).shuffle(order)
+            for start in range(0, count, every):
+                which = order[start : start + every]
+                rates = self._rates(state.solver["steps"] + start, len(which))
+                if cooling:
+                    rates *= 1 - np.arange(start, start + len(which)) / count
+                descent.run(which, rates)
+                ranks.step(len(which))
+            ranks.finish()
+            # The shared model has gone as far as one rank's steps, not as all ranks' together.
+            state = self._after_epoch(
+                state, descent.model(), descent.objective(comm), squares / total
+            )
+            if not cooling:  # a run that resumes cools again
+                file.save(state)
+            if watch.progress:
+                watch.progress(state.iteration, state.objective)
+            return state
+
+        with self._keeping_together(comm, descent.w, -(-count // every)) as ranks:
+            while state.iteration < self.max_iter and state.solver["idle"] < self.n_iter_no_change:
+                state = epoch(state)
+            file.save(state, last=True)
+            settled = state.solver["idle"] >= self.n_iter_no_change
+            # The objective has stopped falling because of the steps' noise, which this removes.
+            if state.iteration < self.max_iter and self.learning_rate == "optimal":
+                state = epoch(state, cooling=True)
+
+        # Hosts may round the change of units differently, so one rank's stands for all.
+        w: NDArray[Any] = comm.broadcast(descent.model()).astype(result_dtype(comm, rows.X))
+        self.coef_, self.intercept_ = w[:, :-1].copy(), w[:, -1].copy()
+        self.n_iter_, self.t_ = state.iteration, float(state.iteration * total + 1)
+        message = (
+            "The objective no longer falls by tol."
+            if settled
+            else f"It stopped after max_iter={self.max_iter} epochs."
+        )
+        return Outcome(state.objective, state.iteration, settled or self.tol is None, message)
+
+    @contextlib.contextmanager
+    def _keeping_together(
+        self, comm: pc.Communicator, w: Floats, rounds: int
+    ) -> Iterator[ParameterAverager | ServedModel]:
+        if self.sync == "average":
+            yield SolverAverager([w], comm, compress=self.compress)
+            return
+        staleness = self.staleness if self.sync == "stale" else None
+        with ParameterServer(w.reshape(-1), comm, staleness=staleness) as server:
+            yield ServedModel(w.reshape(-1), server, comm, rounds)
+
+    def _after_epoch(self, state: State, w: Floats, objective: float, steps: float) -> State:
+        if not math.isfinite(objective):
+            raise ValueError(
+                f"The weights overflowed in epoch {state.iteration + 1}. Lower the learning rate."
+            )
+        best, idle = state.solver["best"], state.solver["idle"]
+        solver = {
+            "best": min(best, objective),
+            "idle": idle + 1 if self.tol is not None and objective > best - self.tol else 0,
+            "steps": state.solver["steps"] + steps,
+        }
+        return State(w, state.iteration + 1, objective, solver)
+
+    @available_if(lambda self: self.loss == "log_loss")  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> NDArray[Any]:
+        """For each row, the probability of each of `classes_`. Only for "log_loss". Local."""
+        scores = self.decision_function(X)
+        if scores.ndim == 1:
+            scores = np.column_stack([-scores, scores])
+        probabilities: NDArray[Any] = scipy.special.softmax(scipy.special.log_expit(scores), axis=1)
+        return probabilities

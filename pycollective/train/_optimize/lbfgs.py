@@ -1,0 +1,196 @@
+"""L-BFGS, and OWL-QN for an L1 penalty (Andrew and Gao, 2007), over ranks that hold some rows."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import pycollective as pc
+from pycollective.train._base.agreement import agree, together
+from pycollective.train._base.alone import or_alone
+from pycollective.train._base.arguments import Floats, on_host, placer, real, whole
+from pycollective.train._base.blas import shared_cores
+from pycollective.train._optimize.gradient_check import contradiction
+from pycollective.train._optimize.line_search import ROUNDING, Objective, Point, Problem, search
+from pycollective.train._storage.checkpoint import Checkpoint, PathLike, State
+
+
+@dataclass(frozen=True)
+class MinimizeResult:
+    """The same on every rank."""
+
+    __module__ = "pycollective.train"
+
+    x: Floats
+    fun: float  # the objective at x, penalties included
+    nit: int
+    success: bool
+    message: str
+
+
+def _penalty(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Floats:
+    array = np.asarray(on_host(value), np.float64)
+    if array.shape not in ((), shape):
+        raise ValueError(f"{name} must be a number or have x0's shape {shape}, not {array.shape}.")
+    if not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError(f"{name} must be finite and not negative.")
+    return np.broadcast_to(array, shape)
+
+
+def minimize(
+    fun: Objective,
+    x0: ArrayLike,
+    comm: pc.Communicator | None,
+    l1: ArrayLike = 0.0,
+    l2: ArrayLike = 0.0,
+    *,
+    history: int = 10,
+    max_iter: int = 1000,
+    tol: float = 1e-7,
+    callback: Callable[[MinimizeResult], object] | None = None,
+    checkpoint: PathLike | None = None,
+) -> MinimizeResult:
+    """Minimises Σ loss + Σ l1·|w| + ½ Σ l2·w², the first sum being over all ranks. Collective.
+
+    fun: fun(w) returns (loss, gradient), summed over this rank's rows.
+    x0: where to start, of any shape. Rank 0's is used. If it is a CuPy array, so are w and the
+        result's x, in float64 on its device.
+    l1, l2: numbers, or arrays like x0, so that an intercept can go unpenalised.
+    history: how many steps L-BFGS remembers.
+    tol: it stops when the gradient's norm has fallen to tol times that at x0, or when rounding
+        hides any further gain.
+    callback: called on every rank after each iteration, with the result so far.
+    checkpoint: a file, on rank 0, to save progress in. If it exists, the run resumes from it, on
+        any number of ranks.
+
+    If the gradient does not fit the way that the loss changes, the result is no success.
+    """
+    limits: dict[str, Any] = {"history": history, "max_iter": max_iter, "tol": tol}
+    return solve(fun, x0, comm, l1, l2, **limits, callback=callback, checkpoint=checkpoint)[0]
+
+
+def solve(
+    fun: Objective,
+    x0: ArrayLike,
+    comm: pc.Communicator | None,
+    l1: ArrayLike,
+    l2: ArrayLike,
+    *,
+    history: int = 10,
+    max_iter: int,
+    tol: float,
+    callback: Callable[[MinimizeResult], object] | None,
+    checkpoint: PathLike | None,
+    first_norm: float | None = None,
+    trusted: bool = False,
+) -> tuple[MinimizeResult, float]:
+    """`minimize`, with the gradient's norm that `tol` was a share of: `first_norm`, or else that at
+    x0. A `trusted` gradient is not checked."""
+    ranks = or_alone(comm)
+
+    def check() -> tuple[Floats, Floats, Floats, Checkpoint, dict[str, Any]]:
+        start = np.array(on_host(x0), np.float64)
+        lasso, ridge = _penalty("l1", l1, start.shape), _penalty("l2", l2, start.shape)
+        if not callable(fun) or not (callback is None or callable(callback)):
+            raise TypeError("fun and callback must be functions.")
+        settings = {
+            "x0.shape": start.shape,
+            "history": whole("history", history, 1),
+            "max_iter": whole("max_iter", max_iter, 0),
+            "tol": real("tol", tol),
+            "l1 with checksum": zlib.crc32(lasso.tobytes()),
+            "l2 with checksum": zlib.crc32(ridge.tobytes()),
+            "a checkpoint": checkpoint is not None,
+        }
+        return start, lasso, ridge, Checkpoint(checkpoint, ranks, "L-BFGS"), settings
+
+    start, lasso, ridge, file, settings = together(ranks, check)
+    agree(ranks, "minimize", settings)
+    saved = file.load(start.shape, max_iter)
+    with shared_cores(ranks):
+        problem = Problem(fun, start, ranks, lasso, ridge, history, placer(x0))
+        point = problem.evaluate(ranks.scatter((saved.x if saved else start).reshape(-1)), None)
+        if saved:
+            file.verify(saved, point.value)
+        run = _Run(problem, point, saved, file, first_norm)
+        if not point.is_finite:
+            return run.result(
+                False, "The loss or its gradient is not finite at x0."
+            ), run.first_norm
+        result = run.descend(max_iter, tol, callback)
+        if result.success and not trusted:
+            result = run.checked(result)
+    run.save(last=True)
+    return result, run.first_norm
+
+
+class _Run:
+    def __init__(
+        self,
+        problem: Problem,
+        point: Point,
+        saved: State | None,
+        file: Checkpoint,
+        first_norm: float | None,
+    ) -> None:
+        self._problem, self._point, self._file = problem, point, file
+        self._iteration = saved.iteration if saved else 0
+        first_norm = first_norm or point.gradient_norm
+        self.first_norm: float = saved.solver["first_gradient_norm"] if saved else first_norm
+        self._first_value, self._stalled = point.value, False
+
+    def result(self, success: bool, message: str) -> MinimizeResult:
+        point, place = self._point, self._problem.place
+        return MinimizeResult(place(point.whole), point.value, self._iteration, success, message)
+
+    def save(self, last: bool = False) -> None:
+        solver = {"first_gradient_norm": self.first_norm}
+        state = State(self._point.whole, self._iteration, self._point.value, solver)
+        self._file.save(state, last=last)
+
+    def descend(
+        self, max_iter: int, tol: float, callback: Callable[[MinimizeResult], object] | None
+    ) -> MinimizeResult:
+        history, result = self._problem.history, self.result
+        history.advance(self._point.vectors, self._point.dots)
+        while (point := self._point).gradient_norm > tol * self.first_norm:
+            if self._iteration >= max_iter:
+                return result(False, f"It had not converged after max_iter={max_iter} iterations.")
+            trial, found = search(self._problem, point)
+            stalled = not found or point.value - trial.value <= ROUNDING * abs(point.value)
+            remembered = len(history)
+            if found:
+                self._point, self._iteration = trial, self._iteration + 1
+                history.advance(trial.vectors, trial.dots)
+                self.save()
+                if callback:
+                    callback(result(False, "It is still running."))
+            if stalled and remembered:  # the memory may be to blame: try straight downhill
+                history.forget()
+            elif stalled and not trial.is_finite:
+                return result(
+                    False, "The loss or its gradient is not finite at any point downhill."
+                )
+            elif (
+                stalled and ROUNDING * abs(point.value) > 2 * point.gradient_norm > self.first_norm
+            ):
+                return result(False, "The objective has no minimum, or is too large to resolve.")
+            elif stalled:
+                self._stalled = True
+                return result(True, "The objective no longer falls, to within rounding.")
+        return result(True, "The gradient has fallen to tol times that at x0.")
+
+    def checked(self, result: MinimizeResult) -> MinimizeResult:
+        """A success, unless it rests on a wrong gradient."""
+        gained = self._first_value - self._point.value
+        if not (slopes := contradiction(self._problem, self._point, gained, self._stalled)):
+            return result
+        return self.result(
+            False,
+            "The gradient is wrong: along one line it gives the loss a slope of "
+            f"{slopes[0]:.4g}, but the loss's values give {slopes[1]:.4g}. Check its signs, and "
+            "that both are sums over this rank's rows.",
+        )

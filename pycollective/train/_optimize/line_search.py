@@ -1,0 +1,167 @@
+"""Trying points along L-BFGS's direction.
+
+A point takes three collective calls: an allgather of its coordinates, a reduce-scatter of the
+gradient, and one allreduce of the objective and all dot products. Every branch is taken on that
+allreduce's result, so the ranks never part ways.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import pycollective as pc
+from pycollective.train._base.arguments import Floats, on_host
+from pycollective.train._optimize.history import History
+
+SUFFICIENT_DECREASE = 1e-4
+CURVATURE = 0.9
+TRIES = 50  # of one line search
+ROUNDING = 16 * np.finfo(np.float64).eps
+
+Objective = Callable[[Floats], tuple[Any, ArrayLike]]
+
+
+class Point(NamedTuple):
+    whole: Floats
+    value: float
+    x: Floats  # this rank's coordinates, as are the next three
+    own: Floats  # the gradient of the loss alone
+    gradient: Floats  # of the smooth part
+    vectors: Floats  # the step here, the change in `gradient`, and the pseudo-gradient
+    dots: Floats
+    slope: float  # the pseudo-gradient where the step began, times the step
+    loss: float  # `value` without the penalties
+    loss_slopes: tuple[float, float]  # the loss's gradient at each end of the step, times the step
+    smooth_norm: float  # of `gradient`
+
+    @property
+    def gradient_norm(self) -> float:
+        return math.sqrt(self.dots[-1, -1])
+
+    @property
+    def final_slope(self) -> float:
+        return float(self.dots[-3, 2])
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.value) and bool(np.isfinite(self.dots).all())
+
+    def miss(self, last: "Point") -> float:
+        """How far the loss's change since `last` lies outside the range of `loss_slopes`."""
+        change = self.loss - last.loss
+        return change - min(max(change, min(self.loss_slopes)), max(self.loss_slopes))
+
+
+class Problem:
+    def __init__(
+        self,
+        fun: Objective,
+        start: Floats,
+        comm: pc.Communicator,
+        l1: Floats,
+        l2: Floats,
+        history: int,
+        place: Callable[[Floats], Any],
+    ) -> None:
+        """`place` copies an array to where `fun` wants it."""
+        self.place = place
+        self._fun, self._comm, self._shape = fun, comm, start.shape
+        self.shard = comm.shard(start.size)
+        self._l1, self._l2 = l1.reshape(-1)[self.shard], l2.reshape(-1)[self.shard]
+        self.smooth = not l1.any()
+        self.history = History(history, self._l1.size)
+        self.suspect: tuple[Point, Point] | None = None  # the ends of the step that missed most
+        self._worst_miss = 0.0
+
+    def evaluate(self, x: Floats, last: Point | None) -> Point:
+        whole = self._comm.allgather(x, out=np.empty(math.prod(self._shape))).reshape(self._shape)
+        loss, gradient = self._call(self.place(whole))
+        own = self._comm.reduce_scatter(gradient)
+        with np.errstate(all="ignore"):
+            gradient = own + self._l2 * x
+            value = loss + float(self._l1 @ np.abs(x) + self._l2 @ (x * x) / 2)
+            vectors = np.zeros((3, x.size))
+            vectors[2] = gradient if self.smooth else self._pseudo_gradient(x, gradient)
+            slope = before = after = 0.0
+            if last is not None:
+                vectors[0], vectors[1] = x - last.x, gradient - last.gradient
+                if not self.smooth:
+                    # Curvature is wanted only among the coordinates that are free to move.
+                    vectors[1, (x == 0) & (last.x == 0) & (self._l1 > 0)] = 0
+                slope, before, after = (v @ vectors[0] for v in (last.vectors[2], last.own, own))
+            dots = self.history.partial_dots(vectors)
+            sums = np.array([value, slope, loss, before, after, gradient @ gradient])
+        sums, dots = self._comm.allreduce((sums, dots))
+        value, slope, loss, before, after, squares = sums.tolist()
+        point = Point(
+            whole,
+            value,
+            x,
+            own,
+            gradient,
+            vectors,
+            dots,
+            slope,
+            loss,
+            (before, after),
+            squares**0.5,
+        )
+        if last is not None and point.is_finite and dots[-3, 0]:
+            miss = abs(point.miss(last))
+            if miss > max(self._worst_miss, 4 * ROUNDING * abs(loss)):
+                self.suspect, self._worst_miss = (last, point), miss
+        return point
+
+    def _call(self, w: Floats) -> tuple[float, Floats]:
+        result = self._fun(w)
+        if (
+            not isinstance(result, tuple | list)
+            or len(result) != 2
+            or np.size(on_host(result[0])) != 1
+        ):
+            raise TypeError("fun(w) must return (loss, gradient): a number, and an array like w.")
+        gradient = np.asarray(on_host(result[1]), np.float64)
+        if gradient.shape != self._shape:
+            raise ValueError(
+                f"fun(w) returned a gradient of shape {gradient.shape}, but w has {self._shape}."
+            )
+        return float(np.asarray(on_host(result[0])).item()), gradient.reshape(-1)
+
+    def _pseudo_gradient(self, x: Floats, gradient: Floats) -> Floats:
+        """The subgradient of least magnitude."""
+        at_zero = gradient - np.clip(gradient, -self._l1, self._l1)
+        return np.where(x == 0, at_zero, gradient + self._l1 * np.sign(x))
+
+    def step(self, point: Point, direction: Floats, length: float) -> Floats:
+        """A penalised coordinate stops at zero, and leaves zero only downhill."""
+        with np.errstate(all="ignore"):
+            x = point.x + length * direction
+            if not self.smooth:
+                orthant = np.sign(np.where(point.x == 0, -point.vectors[2], point.x))
+                x[(self._l1 > 0) & (x * orthant <= 0)] = 0
+        return x
+
+
+def search(problem: Problem, point: Point) -> tuple[Point, bool]:
+    """A line search for the weak Wolfe conditions, by bisection; with an L1 penalty, whose kinks
+    make slopes jump, by backtracking alone. Returns the best point, or the last and False."""
+    direction = problem.history.direction()
+    length = 1.0 if len(problem.history) else 1 / point.gradient_norm
+    low, high, best = 0.0, math.inf, None
+    for _ in range(TRIES):
+        trial = problem.evaluate(problem.step(point, direction, length), point)
+        enough = trial.value <= point.value + SUFFICIENT_DECREASE * trial.slope
+        if trial.is_finite and trial.slope < 0 and enough:
+            best, low = trial, length
+            backtracking = not problem.smooth and len(problem.history)
+            if backtracking or trial.final_slope >= CURVATURE * trial.slope:
+                break
+        elif trial.is_finite and abs(trial.slope) <= ROUNDING * abs(point.value):
+            break  # any gain from a shorter step would be lost in rounding
+        else:
+            high = length
+        length = 4 * length if high == math.inf else (low + high) / 2 if low else high / 4
+    return (trial, False) if best is None else (best, True)

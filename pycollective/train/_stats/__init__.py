@@ -1,0 +1,1 @@
+"""Metrics and quantiles over the rows of all ranks."""

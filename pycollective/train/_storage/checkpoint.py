@@ -1,0 +1,104 @@
+"""A run's progress on rank 0's disk. It holds nothing that depends on the number of ranks."""
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pycollective as pc
+from pycollective.train._base.agreement import together
+from pycollective.train._base.arguments import Floats
+from pycollective.train._storage import archive
+
+VERSION = 1
+# Every iteration is saved until that has taken this long, and from then on this share of the time.
+FREE_SECONDS = 1.0
+TIME_SHARE = 0.05
+MAY_CHANGE = ("max_iter", "n_init", "balance", "verbose", "comm")  # none alters a run's path
+
+PathLike = str | os.PathLike[str]
+
+
+class State(NamedTuple):
+    x: Floats
+    iteration: int
+    objective: float  # at x: it tells whether the data and the penalties are still the same
+    solver: dict[str, Any]  # whatever else the solver needs
+
+
+class Checkpoint:
+    """Its methods are collective, and do nothing without a path. It resumes only under the
+    `settings` that it was saved with."""
+
+    def __init__(
+        self,
+        path: PathLike | None,
+        comm: pc.Communicator,
+        method: str,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._settings = {k: v for k, v in (settings or {}).items() if k not in MAY_CHANGE}
+        self._path = None if path is None else Path(path)
+        self._comm, self._method = comm, method
+        self._began, self._spent = time.monotonic(), 0.0
+
+    def load(self, shape: tuple[int, ...], max_iter: int) -> State | None:
+        if (path := self._path) is None:
+            return None
+
+        def read() -> tuple[Any, ...] | None:
+            if self._comm.rank:
+                return None
+            archive.check_writable(path)
+            if not path.exists():
+                return None
+            header, arrays = archive.read(path, "checkpoint", VERSION)
+            if header["method"] != self._method or arrays["x"].shape != shape:
+                raise self._foreign(
+                    f"it has {header['method']} weights of shape {arrays['x'].shape}, and this run "
+                    f"has {self._method} weights of shape {shape}"
+                )
+            before = header["solver"].get("settings", self._settings)
+            for name, value in self._settings.items():
+                if before.get(name) != value:
+                    raise self._foreign(
+                        f"it has {name}={before.get(name)!r}, and this run {value!r}"
+                    )
+            if header["iteration"] > max_iter:
+                raise ValueError(
+                    f"The checkpoint {path} has {header['iteration']} iterations, which is more "
+                    f"than max_iter={max_iter}. Raise that, or delete it to start anew."
+                )
+            return arrays["x"], header["iteration"], header["objective"], header["solver"]
+
+        fields = self._comm.broadcast(together(self._comm, read))
+        return None if fields is None else State(*fields)
+
+    def verify(self, state: State, objective: float) -> None:
+        if not math.isclose(state.objective, objective, rel_tol=1e-6, abs_tol=1e-12):
+            raise self._foreign(
+                f"its objective was {state.objective:.9g}, and here the same weights give "
+                f"{objective:.9g}, so the data or the settings differ"
+            )
+
+    def save(self, state: State, *, last: bool = False) -> None:
+        if (path := self._path) is None:
+            return
+
+        def write() -> None:
+            now = time.monotonic()
+            affordable = self._spent < FREE_SECONDS + TIME_SHARE * (now - self._began)
+            if self._comm.rank == 0 and (last or affordable):
+                header = {"method": self._method, **state._asdict()}
+                header["solver"] = {**state.solver, "settings": self._settings}
+                archive.write(path, "checkpoint", VERSION, header, {"x": header.pop("x")})
+                self._spent += time.monotonic() - now
+
+        together(self._comm, write)
+
+    def _foreign(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint {self._path} is of another problem: {reason}. Delete it to start anew."
+        )

@@ -1,0 +1,1 @@
+"""Keeping the ranks' parameters in step: by averaging, or through a parameter server."""

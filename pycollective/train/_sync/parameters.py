@@ -1,0 +1,101 @@
+"""A model's parameters as one flat vector: on the GPU for CuPy's arrays, and else on the host."""
+
+import contextlib
+import itertools
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from pycollective.train._base.arguments import is_cupy
+
+OUR_REFERENCES = 2  # to an array: from our list, and as the argument of sys.getrefcount
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _dtype_name(param: Any) -> str:
+    return str(param.dtype if _is_tensor(param) else param.dtype.name).removeprefix("torch.")
+
+
+def _check(name: str, param: Any) -> None:
+    known = isinstance(param, np.ndarray) or is_cupy(param) or _is_tensor(param)
+    if not known or not _dtype_name(param).startswith(("float", "bfloat")):
+        given = param.dtype if known else type(param).__name__
+        raise TypeError(f"{name} must be a NumPy, CuPy or torch array of floats, not {given}.")
+    if isinstance(param, np.ndarray) and not param.flags.writeable:
+        raise ValueError(f"{name} is read-only, but it is to be averaged in place.")
+    if _is_tensor(param) and (param.is_meta or str(param.layout) != "torch.strided"):
+        raise TypeError(f"{name} must be a dense tensor that holds its values.")
+
+
+class Parameters:
+    def __init__(self, params: Iterable[Any]) -> None:
+        if hasattr(params, "shape"):
+            raise TypeError("params must be a list of arrays. For one, pass [array].")
+        if hasattr(params, "parameters"):
+            raise TypeError("params must be a list of arrays. For a model, pass its parameters().")
+        self._params = list(params)
+        if not self._params:
+            raise ValueError("params is empty.")
+        for i, param in enumerate(self._params):
+            _check(f"params[{i}]", param)
+        if len({param.device.id if is_cupy(param) else None for param in self._params}) > 1:
+            raise ValueError("If any of params is a CuPy array, all must be, on one device.")
+        on_gpu = is_cupy(self._params[0])
+        self._library: Any = sys.modules["cupy"] if on_gpu else np
+        self.device = self._params[0].device if on_gpu else contextlib.nullcontext()
+
+        ends = [0, *itertools.accumulate(math.prod(param.shape) for param in self._params)]
+        self._places = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        names = self._names = list(map(_dtype_name, self._params))
+        self._dtype = np.result_type(np.float32, *{"float64", "float128"}.intersection(names))
+        self.description = {
+            "CuPy arrays": on_gpu,
+            "len(params)": len(names),
+            **{f"params[{i}]": f"{names[i]}{list(p.shape)}" for i, p in enumerate(self._params)},
+        }
+
+    def watch(self) -> None:
+        """Notes the NumPy arrays that own their memory, and that the caller holds apart from the
+        list that it passed. A view or a tensor may be our only handle on memory that lives on."""
+        self._watched = [
+            i
+            for i in range(len(self._params))
+            if type(self._params[i]) is np.ndarray
+            and self._params[i].base is None
+            and sys.getrefcount(self._params[i]) > OUR_REFERENCES + 1
+        ]
+
+    def abandoned(self) -> list[int]:
+        """The watched arrays that the caller no longer holds, as after `w = w - step`."""
+        return [i for i in self._watched if sys.getrefcount(self._params[i]) <= OUR_REFERENCES]
+
+    def zeros(self) -> Any:
+        return self._library.zeros(self._places[-1].stop, self._dtype)
+
+    def read(self, flat: Any) -> Any:
+        for param, place in zip(self._params, self._places, strict=True):
+            part, values = _pair(flat[place], param)
+            part[...] = values
+        return flat
+
+    def write(self, flat: Any) -> None:
+        """Rounds `flat` as the parameters are, or their rounding would count as a change."""
+        for param, place, name in zip(self._params, self._places, self._names, strict=True):
+            part, values = _pair(flat[place], param)
+            values[...] = part
+            if name != self._dtype.name:
+                part[...] = values
+
+
+def _pair(part: Any, param: Any) -> tuple[Any, Any]:
+    """The two in one library and shape. torch copies between its own devices and dtypes."""
+    part = part.reshape(tuple(param.shape))
+    if _is_tensor(param):
+        return sys.modules["torch"].from_numpy(part), param.detach()
+    return part, param

@@ -1,0 +1,240 @@
+"""A parameter server whose shards live on the ranks that use it.
+
+The clocks are those of stale-synchronous parallel training (Ho and others, 2013).
+"""
+
+import contextlib
+import math
+import secrets
+import threading
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import pycollective as pc
+from pycollective.train._base.agreement import agree, together
+from pycollective.train._base.alone import or_alone
+from pycollective.train._base.arguments import whole
+from pycollective.train._sync.server_rows import Ownership, as_array, checked_delta
+from pycollective.train._sync.server_shard import Shard, SynchronousShard
+from pycollective.train._sync.server_thread import AWAIT, CLOCK, CLOSING, OWE, PULL, PUSH, Service
+
+# `send` never waits, so a rank that only pushes must now and then let a slower owner catch up.
+MOST_UNCONFIRMED_BYTES = 1 << 23
+LETTER_BYTES = 1 << 10  # about what a letter takes beyond its data
+
+
+def _check_threads(comm: pc.Communicator) -> None:
+    if comm.size > 1 and "mpi" in comm.transport:
+        from mpi4py import MPI
+
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise ValueError(
+                "ParameterServer serves from a thread, but MPI was started without "
+                "MPI_THREAD_MULTIPLE. Leave mpi4py.rc.thread_level alone, or use transport='tcp'."
+            )
+
+
+def _not_all_closed(error: pc.MismatchError, where: str = "") -> pc.MismatchError:
+    message = f"{where}it is collective, but not every rank called it. On `comm`, it is {error}"
+    return pc.MismatchError(message, error.ranks)
+
+
+class ParameterServer:
+    """An array that all ranks read and add to, each at its own pace.
+
+    Its rows are sharded over the ranks, and a thread on each serves them while the rank computes.
+    Making one is collective, and takes rank 0's values. So is `close`; the other calls are not.
+
+    staleness: a pull at clock c sees every push made before clock c − staleness, and waits for
+        that. With 0 it sees no others but the rank's own. With None it waits for no rank's clock.
+    """
+
+    __module__ = "pycollective.train"
+
+    def __init__(
+        self, initial: ArrayLike, comm: pc.Communicator | None, *, staleness: int | None = None
+    ) -> None:
+        def check() -> NDArray[Any]:
+            self._staleness = None if staleness is None else whole("staleness", staleness, 0)
+            _check_threads(self._comm)
+            if (array := as_array(initial)).dtype.kind not in "fciu":
+                raise TypeError(f"initial must be an array of numbers, not of {array.dtype}.")
+            if not array.ndim:
+                raise ValueError("initial must have a dimension to shard. Pass [number] for one.")
+            return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+        self._comm = comm = or_alone(comm)
+        array = together(comm, check)
+        self._shape, self._dtype = array.shape, array.dtype
+        settings = {"staleness": self._staleness, "initial": f"{array.dtype}{list(array.shape)}"}
+        agree(comm, "ParameterServer", settings)
+
+        self._name = comm.broadcast(secrets.randbits(62))
+        self._ownership = Ownership(array.shape, comm)
+        self._owners = self._ownership.owners
+        kind = SynchronousShard if staleness == 0 else Shard
+        self._service = Service(kind(np.array(comm.scatter(array), order="C"), comm.size), comm)
+        self._clock, self._unconfirmed = 0, [0] * comm.size
+        self._calling = threading.Lock()
+        self._met = False
+        self._final: NDArray[Any] | None = None
+
+    def pull(self, indices: ArrayLike | slice | None = None) -> NDArray[Any]:
+        """A copy of the parameters, or of parameters[indices], with all this rank's pushes."""
+        shape, order, parts = self._ownership.divide(indices)
+        found = np.empty(shape if order is None else (len(order), *self._shape[1:]), self._dtype)
+        with self._call("pull") as service:
+            due = 0 if self._staleness is None else self._clock - self._staleness
+            remote = [part for part in parts if part.owner != self._comm.rank]
+            for owner, rows, _ in remote:
+                service.submit(owner, (PULL, due, rows))
+            # The owners wait too. Waiting here makes a timeout or an exit name the right rank.
+            if due > service.shard.slowest:
+                self._await([r for r in self._owners[:-1] if service.shard.clocks[r] < due], due)
+            for _, rows, places in parts[len(remote) :]:
+                service.read(due, rows, found[places])
+            for owner, _, places in remote:
+                service.replies.recv(owner, tag=PULL, out=found[places])
+                self._unconfirmed[owner] = 0
+        if order is None:
+            return found
+        result = np.empty_like(found)
+        result[order] = found
+        return result.reshape(shape)
+
+    def push(self, delta: ArrayLike | pc.Sparse, indices: ArrayLike | slice | None = None) -> None:
+        """Adds `delta` to the parameters, or to parameters[indices], where repeats all count. It
+        does not wait for that to happen, and `delta` may then change. A Sparse is both."""
+        if isinstance(delta, pc.Sparse):
+            if indices is not None:
+                raise TypeError("delta is a Sparse, which has its own indices. Pass no others.")
+            indices, delta = delta.indices, delta.values
+        shape, order, parts = self._ownership.divide(indices)
+        change = checked_delta(delta, self._dtype)
+        if change.shape not in (shape, ()):
+            target = "the parameters have" if order is None else "parameters[indices] has"
+            raise ValueError(f"delta has shape {change.shape}, but {target} shape {shape}.")
+        if not change.ndim:
+            change = np.broadcast_to(change, shape)
+        if order is not None:
+            change = change.reshape(len(order), *self._shape[1:]).take(order, axis=0)
+        with self._call("push") as service:
+            self._await([o for o, *_ in parts if self._unconfirmed[o] > MOST_UNCONFIRMED_BYTES], 0)
+            for owner, rows, places in parts:
+                part = change[places]
+                service.submit(owner, part if rows is None else (PUSH, rows, part))
+                if owner != self._comm.rank:
+                    self._unconfirmed[owner] += part.nbytes + LETTER_BYTES
+
+    def clock(self) -> None:
+        """Ends this rank's iteration: its clock, which starts at 0, goes up by one. Never waits."""
+        with self._call("clock") as service:
+            self._clock += 1
+            for owner in self._owners if self._staleness is not None else ():
+                service.submit(owner, (CLOCK, self._clock))
+
+    def close(self) -> NDArray[Any]:
+        """Returns the final parameters, the same on every rank, once all have called it. Until then
+        this rank's rows are still served, and no pull waits for its clock."""
+        if self._final is None:
+            with self._finding_mismatch(), self._call("close") as service:
+                service.announce(CLOSING)
+                for owner in self._owners:
+                    service.submit(owner, (CLOCK, math.inf))
+                self._meet()
+                final = np.empty(self._shape, self._dtype)
+                service.collect(final)
+                self._final = final
+        return self._final
+
+    def __enter__(self) -> "ParameterServer":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        elif self._final is None:
+            try:
+                if not self._service.bar_closing():
+                    with contextlib.suppress(pc.CollectiveError, ValueError):  # it has ended anyway
+                        self._service.announce(CLOSING)
+                        self._service.announce(OWE)
+            finally:
+                self._fail(error)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A ParameterServer cannot be pickled or copied. Its pull() can.")
+
+    @contextlib.contextmanager
+    def _call(self, name: str) -> Iterator[Service]:
+        """A call that is left halfway ends the server, since its letters are out of step."""
+        with self._calling:
+            if self._final is not None:
+                raise ValueError("This ParameterServer is closed.")
+            if self._service.error is not None:
+                self._fail(self._service.error)
+                self._service.check()
+            try:
+                yield self._service
+            except BaseException as error:
+                if isinstance(error, pc.CollectiveError):
+                    error.args = (f"ParameterServer.{name}: {error}",)
+                self._fail(error)
+                if isinstance(error, ValueError) and error is not self._service.error:
+                    self._service.check()  # the thread has failed, and closed our links
+                raise
+
+    def _fail(self, error: BaseException) -> None:
+        """Ranks that are in `_meet` would not hear of it, so we make that call, and do not wait."""
+        self._service.fail(error)
+        if self._service.owes_meeting and not self._met:
+            self._met = True
+            with contextlib.suppress(pc.CollectiveError, ValueError):
+                self._comm.submit(self._comm.allreduce, self._bounds(), "max")
+
+    def _bounds(self) -> NDArray[np.int64]:
+        return np.array([[[self._name, -self._name]]])
+
+    def _await(self, ranks: list[int], clock: int) -> None:
+        """Returns once these ranks have reached `clock`, and have taken all that we sent them."""
+        for rank in ranks:
+            self._service.submit(rank, (AWAIT, clock))
+        for rank in ranks:
+            self._service.replies.recv(rank, tag=AWAIT)
+            self._unconfirmed[rank] = 0
+
+    @contextlib.contextmanager
+    def _finding_mismatch(self) -> Iterator[None]:
+        """Ranks ahead of us may have left because of one in `_meet`, and that is the real cause."""
+        try:
+            yield
+        except pc.PeerError:
+            try:
+                if not self._met:
+                    self._comm.probe()
+            except pc.MismatchError as error:
+                raise _not_all_closed(error, "ParameterServer.close: ") from None
+            except (RuntimeError, ValueError):  # another fault, or it is closed or in use
+                pass
+            raise
+
+    def _meet(self) -> None:
+        """On the user's communicator, where a rank that makes some other call is found out."""
+        self._met = True
+        try:
+            bounds = self._comm.allreduce(self._bounds(), "max")
+        except pc.MismatchError as error:
+            raise _not_all_closed(error) from None
+        if bounds.sum():
+            raise pc.MismatchError(
+                "the ranks are closing different servers. All must close them in the same order."
+            )
