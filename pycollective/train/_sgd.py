@@ -26,6 +26,7 @@ from pycollective.train._server import ParameterServer
 from pycollective.train._standardising import standardised
 
 LEAST_AUTOMATIC_ROWS = 1000
+COOLING_STEPS, MOST_COOLING_EPOCHS = 5000, 50
 SPARSE_INTERCEPT_RATE = 0.01  # as in scikit-learn: it moves at every step, and a weight seldom
 
 
@@ -101,7 +102,8 @@ class SGDClassifier(LinearClassifier):
 
     max_iter: the most epochs.
     tol: it stops when n_iter_no_change epochs in a row fail to lower the objective by this much.
-        Under the "optimal" learning rate, one more epoch then takes the rate down to 0.
+        Under the "optimal" learning rate, one more epoch then takes the rate down to 0; up to 50
+        if a rank has few rows.
     sync: how the ranks keep together. "average" takes the mean of their models. With "async" and
         "stale" they pull from and push to a ParameterServer, and meet only after each epoch.
     staleness: under "stale", how many exchanges a rank may be ahead of the slowest.
@@ -198,7 +200,8 @@ class SGDClassifier(LinearClassifier):
             descent.restore((state := saved).x)
             file.verify(saved, descent.objective(comm))
 
-        def epoch(state: State, cooling: bool = False) -> State:
+        def epoch(state: State, cooling: int = 0, cooled: int = 0) -> State:
+            """With `cooling`, one of so many epochs, of which `cooled` are done."""
             order = np.arange(count, dtype=np.int64)
             if self.shuffle:
                 np.random.default_rng([seed, state.iteration, comm.rank]).shuffle(order)
@@ -206,7 +209,7 @@ class SGDClassifier(LinearClassifier):
                 which = order[start : start + every]
                 rates = self._rates(state.solver["steps"] + start, len(which))
                 if cooling:
-                    rates *= 1 - np.arange(start, start + len(which)) / count
+                    rates *= 1 - (cooled + np.arange(start, start + len(which)) / count) / cooling
                 descent.run(which, rates)
                 ranks.step(len(which))
             ranks.finish()
@@ -226,8 +229,11 @@ class SGDClassifier(LinearClassifier):
             file.save(state, last=True)
             settled = state.solver["idle"] >= self.n_iter_no_change
             # The objective has stopped falling because of the steps' noise, which this removes.
-            if state.iteration < self.max_iter and self.learning_rate == "optimal":
-                state = epoch(state, cooling=True)
+            if self.learning_rate == "optimal":
+                enough = math.ceil(COOLING_STEPS * total / squares)
+                cooling = min(enough, MOST_COOLING_EPOCHS, self.max_iter - state.iteration)
+                for cooled in range(cooling):
+                    state = epoch(state, cooling, cooled)
 
         # Hosts may round the change of units differently, so one rank's stands for all.
         w: NDArray[Any] = comm.broadcast(descent.model()).astype(result_dtype(comm, rows.X))

@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse
 from sklearn import linear_model
 from sklearn.datasets import load_svmlight_file
+from sklearn.metrics import log_loss
 
 import pycollective as pc
 from pycollective import train
@@ -204,3 +205,11 @@ def test_sgd_on_a9a_sorted_by_label(sync):
         return model.fit(x[own], y[own]).score(x[own], y[own])
 
     assert pc.run(sorted_job, 4, timeout=120)[0] == pytest.approx(0.849, abs=0.005)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sgd_on_few_rows_ends_near_the_least_loss(seed):
+    x, y = UNLIKE[:150], Y[:150]
+    model = train.SGDClassifier("log_loss", random_state=seed).fit(x, y)
+    least = log_loss(y, optimum(X[:150, :4], y, C=1e4).predict_proba(X[:150, :4]))
+    assert log_loss(y, model.predict_proba(x)) < least + 0.02
