@@ -19,7 +19,7 @@ from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Sett
 from pycollective._errors import CollectiveError, CollectiveTimeout
 from pycollective._launch import task
 from pycollective._launch.workers import driver
-from pycollective._launch.workers.worker_rank import Guest, Invitation, Outcome
+from pycollective._launch.workers.worker_rank import JoinInfo, Outcome, WorkerRank
 
 with driver.extra("ray", "ray"):
     import ray
@@ -70,10 +70,10 @@ def run(
         if not group.wait(math.ceil(min(seconds, _LONGEST_WAIT))):
             raise driver.busy(size, f"slots of {bundle}", seconds)
         actors = [_start(group, rank, bundle, settings) for rank in range(size)]
-        invitation = actors[0].invite.remote(_hosts(group))
-        if not ray.wait([invitation], timeout=min(settings.join_timeout, _LONGEST_WAIT))[0]:
+        join_info = actors[0].listen.remote(_hosts(group))
+        if not ray.wait([join_info], timeout=min(settings.join_timeout, _LONGEST_WAIT))[0]:
             raise CollectiveTimeout("Ray had not started rank 0 when join_timeout ran out.", [0])
-        calls = [actor.work.remote(invitation, order) for actor in actors]
+        calls = [actor.work.remote(join_info, order) for actor in actors]
         return driver.supervise([call.future() for call in calls], _explain)
 
 
@@ -154,17 +154,17 @@ class _Unpickler(pickle.Unpickler):
 
 class _Rank:
     def __init__(self, rank: int, settings: Settings) -> None:
-        self._guest = Guest(rank, settings)
+        self._worker_rank = WorkerRank(rank, settings)
 
     def __repr__(self) -> str:
         """Ray puts this before each line that the rank prints."""
-        return f"rank {self._guest.rank}"
+        return f"rank {self._worker_rank.rank}"
 
-    def invite(self, hosts: list[str]) -> Invitation:
-        return self._guest.invite(hosts)
+    def listen(self, hosts: list[str]) -> JoinInfo:
+        return self._worker_rank.listen(hosts)
 
-    def work(self, invitation: Invitation, order: tuple[bytes, list[Any]]) -> Outcome:
-        return self._guest.work(lambda: invitation, _Unpickler(*order).load)
+    def work(self, join_info: JoinInfo, order: tuple[bytes, list[Any]]) -> Outcome:
+        return self._worker_rank.work(lambda: join_info, _Unpickler(*order).load)
 
 
 _ACTOR = ray.remote(max_restarts=0, max_task_retries=0)(_Rank)

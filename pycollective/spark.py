@@ -20,7 +20,7 @@ from pycollective._errors import CollectiveError
 from pycollective._launch import task
 from pycollective._launch.supervisor import GRACE_SECONDS
 from pycollective._launch.workers import driver
-from pycollective._launch.workers.worker_rank import Guest, Invitation, Outcome
+from pycollective._launch.workers.worker_rank import JoinInfo, Outcome, WorkerRank
 
 with driver.extra("spark", "pyspark", "py4j"):
     import pyspark
@@ -101,20 +101,22 @@ class _Stage:
 
     def work(self, read: Callable[[], Any] | None = None) -> tuple[bytes]:
         barrier = pyspark.BarrierTaskContext.get()
-        guest = Guest(barrier.partitionId(), self._settings)
+        worker_rank = WorkerRank(barrier.partitionId(), self._settings)
 
-        def meet() -> Invitation:
+        def meet() -> JoinInfo:
             if barrier.attemptNumber():
-                raise CollectiveError(f"Spark ran rank {guest.rank} again, but it cannot rejoin.")
+                raise CollectiveError(
+                    f"Spark ran rank {worker_rank.rank} again, but it cannot rejoin."
+                )
             hosts = [one.address.rpartition(":")[0].strip("[]") for one in barrier.getTaskInfos()]
-            card = "" if guest.rank else json.dumps(vars(guest.invite(hosts)))
-            return Invitation(**json.loads(next(filter(None, barrier.allGather(card)))))
+            encoded = "" if worker_rank.rank else json.dumps(vars(worker_rank.listen(hosts)))
+            return JoinInfo(**json.loads(next(filter(None, barrier.allGather(encoded)))))
 
         def load() -> tuple[Callable[..., Any], Sequence[Any]]:
             fn, args = pickle.loads(self._order)
             return fn, (read(), *args) if read else args
 
-        outcome = guest.work(meet, load)
+        outcome = worker_rank.work(meet, load)
         if outcome.trace:
             self.failures.add((outcome,))
         return (pickle.dumps(outcome),)

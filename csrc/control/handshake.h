@@ -10,7 +10,7 @@
 
 #include "control/sha256.h"
 
-enum pc_purpose { PC_FOR_JOIN, PC_FOR_CONTROL, PC_FOR_SEGMENT, PC_FOR_COLLECTIVES, PC_FOR_MAIL };
+enum pc_purpose { PC_FOR_JOIN, PC_FOR_CONTROL, PC_FOR_SEGMENT, PC_FOR_COLLECTIVES, PC_FOR_P2P };
 
 typedef struct {
     uint64_t scope; /* the job for a control socket, 0 for a join, else the communicator */

@@ -7,11 +7,11 @@
 
 extern pthread_mutex_t pc_lock;
 
-enum pc_frame_type { PC_PING, PC_BYE, PC_CUT, PC_STATUS, PC_HISTORY, PC_FAULT, PC_NO_CHANNEL, PC_VOTE };
+enum pc_frame_type { PC_PING, PC_BYE, PC_CUT, PC_STATUS, PC_HISTORY, PC_FAULT, PC_NO_MONITOR, PC_VOTE };
 
 typedef struct {
     uint32_t type, size; /* of the payload that follows */
-    uint64_t channel;
+    uint64_t monitor;
 } pc_frame;
 
 #define PC_FRAME_LIMIT (1 << 17)
@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct pc_socket {
     struct pc_socket *next;
-    pc_node *node;
+    pc_endpoint *endpoint;
     enum {
         PC_LISTENING, PC_CONNECTING, PC_AWAITS_CHALLENGE, PC_AWAITS_PROOF, PC_AWAITS_ANSWER,
         PC_OPEN, PC_PARKED, PC_CLOSED /* the thread frees it, since it may be polling it */
@@ -48,46 +48,46 @@ typedef struct {
     double heard;
 } pc_peer;
 
-struct pc_node {
-    pc_node *next;
+struct pc_endpoint {
+    pc_endpoint *next;
     uint8_t key[PC_DIGEST_BYTES];
     int rank, size;
     uint64_t job;
     double silence_timeout, beat, next_beat;
     double resumed; /* when this process last went on after it was stopped; 0 if never */
-    pc_channel *channels;
+    pc_monitor *monitors;
     pc_peer peers[];
 };
 
-extern pc_node *pc_nodes;
+extern pc_endpoint *pc_endpoints;
 extern pc_socket *pc_sockets;
 
 /* Has this process been stopped for so long that it has missed a beat? */
-static inline bool pc_node_is_overdue(const pc_node *node, double now) {
-    return node->next_beat && now > node->next_beat + node->beat;
+static inline bool pc_endpoint_is_overdue(const pc_endpoint *endpoint, double now) {
+    return endpoint->next_beat && now > endpoint->next_beat + endpoint->beat;
 }
 
 /* membership.c */
-void pc_peer_cut_off(pc_node *node, int rank, enum pc_fault_kind kind, int error);
-void pc_peer_disconnect(pc_node *node, int rank, int error); /* its last control socket has failed */
-void pc_vote_keep(pc_channel *c, int rank, const pc_frame *frame, const void *payload);
+void pc_peer_cut_off(pc_endpoint *endpoint, int rank, enum pc_fault_kind kind, int error);
+void pc_peer_disconnect(pc_endpoint *endpoint, int rank, int error); /* its last control socket has failed */
+void pc_vote_keep(pc_monitor *c, int rank, const pc_frame *frame, const void *payload);
 
 /* thread.c */
 void pc_thread_install(void); /* needs no lock */
 int pc_thread_wake(void);     /* starts it if need be; 0 or an errno */
-void pc_thread_retire(void);  /* stops it once no node is left; releases pc_lock */
+void pc_thread_retire(void);  /* stops it once no endpoint is left; releases pc_lock */
 
 /* sockets.c */
-pc_socket *pc_socket_add(pc_node *node, int fd, int state);
-int pc_socket_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope); /* 0 or ENOMEM */
+pc_socket *pc_socket_add(pc_endpoint *endpoint, int fd, int state);
+int pc_socket_dial(pc_endpoint *endpoint, int rank, enum pc_route route, int purpose, uint64_t scope); /* 0 or ENOMEM */
 short pc_socket_events(const pc_socket *s, double now);
 void pc_socket_serve(pc_socket *s);
 void pc_socket_fail(pc_socket *s, int error);
 void pc_socket_close(pc_socket *s);
-void pc_send_frame(pc_node *node, int rank, int type, uint64_t channel, const void *payload,
+void pc_send_frame(pc_endpoint *endpoint, int rank, int type, uint64_t monitor, const void *payload,
                    size_t size); /* dials on first use */
 
-/* channel.c */
-void pc_channels_receive(pc_node *node, int rank, const pc_frame *frame, const void *payload);
-void pc_channels_beat(pc_node *node);
-void pc_channels_lose(pc_node *node, int rank, enum pc_fault_kind kind, int error);
+/* monitor.c */
+void pc_monitors_receive(pc_endpoint *endpoint, int rank, const pc_frame *frame, const void *payload);
+void pc_monitors_beat(pc_endpoint *endpoint);
+void pc_monitors_lose(pc_endpoint *endpoint, int rank, enum pc_fault_kind kind, int error);

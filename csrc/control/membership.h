@@ -1,5 +1,5 @@
 /* What the agreement after a failure (_comm/agreement.py) needs of the control plane: which
- * members are dead, which are only out of reach, and messages that still pass on a failed channel.
+ * members are dead, which are only out of reach, and messages that still pass on a failed monitor.
  *
  * The agreement is safe only if a rank that has been cut off never counts the rank that cut it off
  * as dead. So a cut is announced to its victim ahead of every later frame, and a death counts only
@@ -14,8 +14,8 @@ enum pc_health {
     PC_GONE     /* it said that it has left, or it was on this host and its sockets have closed */
 };
 
-enum pc_health pc_member_health(pc_channel *c, int rank);
-void pc_member_cut_off(pc_channel *c, int rank); /* in all the channels that we share with it */
+enum pc_health pc_member_health(pc_monitor *c, int rank);
+void pc_member_cut_off(pc_monitor *c, int rank); /* in all the monitors that we share with it */
 
-void pc_vote_send(pc_channel *c, int rank, const void *data, size_t size);
-pc_vote *pc_vote_receive(pc_channel *c); /* the oldest, to free(); or NULL */
+void pc_vote_send(pc_monitor *c, int rank, const void *data, size_t size);
+pc_vote *pc_vote_receive(pc_monitor *c); /* the oldest, to free(); or NULL */

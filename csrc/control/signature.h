@@ -7,8 +7,8 @@
 
 typedef struct {
     /* While it is built, the hash of the integers. Once entered, that hash chained with those of
-     * all earlier calls and the communicator's id: equal chains mean equal histories. */
-    uint64_t chain;
+     * all earlier calls and the communicator's id: equal history hashes mean equal histories. */
+    uint64_t history_hash;
     uint16_t size;
     uint8_t cut;     /* some integers did not fit */
     uint8_t refused; /* the rank raised instead, and `bytes` is the cause, as text */
@@ -21,12 +21,12 @@ static inline uint64_t pc_mix(uint64_t hash, uint64_t value) {
 }
 
 static inline void pc_signature_start(pc_signature *s) {
-    s->chain = s->size = 0;
+    s->history_hash = s->size = 0;
     s->cut = s->refused = false;
 }
 
 static inline void pc_sign(pc_signature *s, uint64_t value) {
-    s->chain = pc_mix(s->chain, value);
+    s->history_hash = pc_mix(s->history_hash, value);
     if (s->size > sizeof s->bytes - 10) {
         s->cut = true;
         return;

@@ -39,14 +39,14 @@ static void consume(pc_bytes *bytes, size_t size) {
     memmove(bytes->data, bytes->data + size, bytes->size -= size);
 }
 
-pc_socket *pc_socket_add(pc_node *node, int fd, int state) {
+pc_socket *pc_socket_add(pc_endpoint *endpoint, int fd, int state) {
     pc_socket *s = calloc(1, sizeof *s);
     if (!s) {
         if (fd >= 0) close(fd);
         return NULL;
     }
-    *s = (pc_socket){.next = pc_sockets, .node = node, .state = state, .fd = fd, .rank = -1};
-    if (state != PC_LISTENING) s->deadline = pc_now() + fmax(node->silence_timeout, 10);
+    *s = (pc_socket){.next = pc_sockets, .endpoint = endpoint, .state = state, .fd = fd, .rank = -1};
+    if (state != PC_LISTENING) s->deadline = pc_now() + fmax(endpoint->silence_timeout, 10);
     if (fd >= 0) {
         int on = 1;
         fcntl(fd, F_SETFL, O_NONBLOCK);
@@ -66,46 +66,46 @@ void pc_socket_close(pc_socket *s) {
         close(s->fd);
     }
     s->fd = -1;
-    s->node = NULL;
+    s->endpoint = NULL;
     s->state = PC_CLOSED;
 }
 
 /* A peer is gone once its last control socket is: another may still hold its last words. But frames
  * may have been lost with a TCP connection, so the peer is made to close any other too. */
-static void lose_control_socket(pc_node *node, int rank, bool was_open, int error) {
-    pc_peer *peer = &node->peers[rank];
+static void lose_control_socket(pc_endpoint *endpoint, int rank, bool was_open, int error) {
+    pc_peer *peer = &endpoint->peers[rank];
     if (peer->route && peer->route->state == PC_CLOSED) peer->route = NULL;
     for (pc_socket *s = pc_sockets; s; s = s->next)
-        if (s->node == node && s->rank == rank && is_control(s)) {
+        if (s->endpoint == endpoint && s->rank == rank && is_control(s)) {
             if (!peer->route) peer->route = s;
             if (was_open && peer->address[PC_CONTROL_ROUTE].storage.ss_family != AF_UNIX) shutdown(s->fd, SHUT_WR);
             return;
         }
-    pc_peer_disconnect(node, rank, error);
+    pc_peer_disconnect(endpoint, rank, error);
 }
 
 void pc_socket_fail(pc_socket *s, int error) {
-    pc_node *node = s->node;
+    pc_endpoint *endpoint = s->endpoint;
     bool control = is_control(s), was_open = s->state == PC_OPEN;
     pc_socket_close(s);
     if (control) {
-        lose_control_socket(node, s->rank, was_open, error);
+        lose_control_socket(endpoint, s->rank, was_open, error);
     } else if (s->dialed) {
-        s->node = node;
+        s->endpoint = endpoint;
         s->state = PC_PARKED;
         s->error = error == EAGAIN ? ECONNREFUSED : error;
     }
 }
 
-int pc_socket_dial(pc_node *node, int rank, enum pc_route route, int purpose, uint64_t scope) {
-    const pc_address *address = &node->peers[rank].address[route];
+int pc_socket_dial(pc_endpoint *endpoint, int rank, enum pc_route route, int purpose, uint64_t scope) {
+    const pc_address *address = &endpoint->peers[rank].address[route];
     int fd = socket(address->storage.ss_family, SOCK_STREAM, 0), error = errno;
-    pc_socket *s = pc_socket_add(node, fd, PC_CONNECTING);
+    pc_socket *s = pc_socket_add(endpoint, fd, PC_CONNECTING);
     if (!s) return ENOMEM;
     s->rank = rank;
     s->dialed = true;
-    s->handshake.proof.hello = (pc_hello){scope, purpose, node->rank};
-    if (purpose == PC_FOR_CONTROL) node->peers[rank].route = s;
+    s->handshake.proof.hello = (pc_hello){scope, purpose, endpoint->rank};
+    if (purpose == PC_FOR_CONTROL) endpoint->peers[rank].route = s;
     if (fd < 0)
         pc_socket_fail(s, error);
     else if (connect(fd, (const struct sockaddr *)&address->storage, address->size) &&
@@ -125,16 +125,16 @@ static void flush(pc_socket *s) {
 }
 
 /* After a frame that cannot be queued, the peer gets no other but the news that it is cut off. */
-void pc_send_frame(pc_node *node, int rank, int type, uint64_t channel, const void *payload,
+void pc_send_frame(pc_endpoint *endpoint, int rank, int type, uint64_t monitor, const void *payload,
                    size_t size) {
-    pc_peer *peer = &node->peers[rank];
+    pc_peer *peer = &endpoint->peers[rank];
     if (!peer->route && !peer->gone && !peer->error && peer->address[PC_CONTROL_ROUTE].size)
-        peer->error = pc_socket_dial(node, rank, PC_CONTROL_ROUTE, PC_FOR_CONTROL, node->job);
+        peer->error = pc_socket_dial(endpoint, rank, PC_CONTROL_ROUTE, PC_FOR_CONTROL, endpoint->job);
     pc_socket *s = peer->route;
     if (!s) return;
     if (s->out.size > BACKLOG_LIMIT) peer->error = ENOBUFS;
     if (peer->error && type != PC_CUT) return;
-    pc_frame frame = {(uint32_t)type, (uint32_t)size, channel};
+    pc_frame frame = {(uint32_t)type, (uint32_t)size, monitor};
     size_t before = s->out.size;
     if (!append(&s->out, &frame, sizeof frame) || !append(&s->out, payload, size)) {
         s->out.size = before;
@@ -144,14 +144,14 @@ void pc_send_frame(pc_node *node, int rank, int type, uint64_t channel, const vo
     if (s->out.size) pc_thread_wake();
 }
 
-static void receive_frame(pc_node *node, int rank, const pc_frame *frame) {
+static void receive_frame(pc_endpoint *endpoint, int rank, const pc_frame *frame) {
     switch (frame->type) {
     case PC_PING: break;
-    case PC_BYE: node->peers[rank].ended = true; break;
+    case PC_BYE: endpoint->peers[rank].ended = true; break;
     case PC_CUT:
-        node->peers[rank].has_cut_us_off = true;
-        return pc_peer_cut_off(node, rank, PC_DISCONNECTED, 0);
-    default: pc_channels_receive(node, rank, frame, frame + 1);
+        endpoint->peers[rank].has_cut_us_off = true;
+        return pc_peer_cut_off(endpoint, rank, PC_DISCONNECTED, 0);
+    default: pc_monitors_receive(endpoint, rank, frame, frame + 1);
     }
 }
 
@@ -161,13 +161,13 @@ static void read_frames(pc_socket *s) {
     if (got < 0 && would_block()) return;
     if (got <= 0) return pc_socket_fail(s, got ? errno : ECONNRESET);
     if (!append(&s->in, chunk, (size_t)got)) return pc_socket_fail(s, ENOMEM);
-    pc_peer *peer = &s->node->peers[s->rank];
+    pc_peer *peer = &s->endpoint->peers[s->rank];
     peer->heard = pc_now();
     while (s->state == PC_OPEN && s->in.size >= sizeof(pc_frame)) {
         const pc_frame *frame = (const pc_frame *)s->in.data;
         if (frame->size > PC_FRAME_LIMIT || frame->size % 8) return pc_socket_fail(s, EPROTO);
         if (s->in.size < sizeof *frame + frame->size) return;
-        receive_frame(s->node, s->rank, frame);
+        receive_frame(s->endpoint, s->rank, frame);
         consume(&s->in, sizeof *frame + frame->size);
     }
 }
@@ -175,7 +175,7 @@ static void read_frames(pc_socket *s) {
 static void establish(pc_socket *s) {
     s->state = is_control(s) ? PC_OPEN : PC_PARKED;
     if (s->state == PC_PARKED) return;
-    pc_peer *peer = &s->node->peers[s->rank];
+    pc_peer *peer = &s->endpoint->peers[s->rank];
     peer->connected = true;
     peer->gone = false;
     peer->heard = pc_now();
@@ -185,7 +185,7 @@ static void establish(pc_socket *s) {
         peer->route = NULL;
     }
     if (!peer->route) peer->route = s;
-    if (peer->cut_off) pc_send_frame(s->node, s->rank, PC_CUT, 0, NULL, 0);
+    if (peer->cut_off) pc_send_frame(s->endpoint, s->rank, PC_CUT, 0, NULL, 0);
     flush(s);
 }
 
@@ -210,10 +210,10 @@ static bool receive_whole(pc_socket *s, void *message, size_t size) {
 static void answer(pc_socket *s) {
     pc_handshake *h = &s->handshake;
     const pc_hello *hello = &h->proof.hello;
-    bool proved = pc_handshake_answer(h, s->node->key);
+    bool proved = pc_handshake_answer(h, s->endpoint->key);
     /* A joining rank's number is judged by the rendezvous, which can say what is wrong with it. */
-    bool belongs = hello->rank >= 0 && (hello->purpose == PC_FOR_JOIN || hello->rank < s->node->size) &&
-                   (hello->purpose != PC_FOR_CONTROL || hello->scope == s->node->job);
+    bool belongs = hello->rank >= 0 && (hello->purpose == PC_FOR_JOIN || hello->rank < s->endpoint->size) &&
+                   (hello->purpose != PC_FOR_CONTROL || hello->scope == s->endpoint->job);
     if (proved && !belongs) return pc_socket_close(s);
     if (!send_whole(s, h->answer, sizeof h->answer)) return;
     if (!proved) return pc_socket_close(s);
@@ -222,10 +222,10 @@ static void answer(pc_socket *s) {
 }
 
 /* Idle strangers must not use up the descriptors that ranks need: the oldest make way. */
-static void evict_strangers(pc_node *node) {
-    int room = STRANGER_LIMIT + 3 * node->size;
+static void evict_strangers(pc_endpoint *endpoint) {
+    int room = STRANGER_LIMIT + 3 * endpoint->size;
     for (pc_socket *s = pc_sockets; s; s = s->next)
-        if (s->node == node && s->state == PC_AWAITS_PROOF && room-- <= 0) pc_socket_close(s);
+        if (s->endpoint == endpoint && s->state == PC_AWAITS_PROOF && room-- <= 0) pc_socket_close(s);
 }
 
 static void accept_one(pc_socket *listener) {
@@ -235,11 +235,11 @@ static void accept_one(pc_socket *listener) {
         listener->deadline = pc_now() + 0.1;
         return;
     }
-    pc_socket *s = pc_socket_add(listener->node, fd, PC_AWAITS_PROOF);
+    pc_socket *s = pc_socket_add(listener->endpoint, fd, PC_AWAITS_PROOF);
     if (!s) return;
     if (pc_handshake_challenge(&s->handshake)) return pc_socket_close(s);
     send_whole(s, &s->handshake.challenge, sizeof s->handshake.challenge);
-    evict_strangers(listener->node);
+    evict_strangers(listener->endpoint);
 }
 
 /* Dialling a local port that has no listener yet can be given that very port to dial from. */
@@ -273,7 +273,7 @@ void pc_socket_serve(pc_socket *s) {
         break;
     case PC_AWAITS_CHALLENGE:
         if (!receive_whole(s, &h->challenge, sizeof h->challenge)) return;
-        error = pc_handshake_prove(h, s->node->key);
+        error = pc_handshake_prove(h, s->endpoint->key);
         if (!error && send_whole(s, &h->proof, sizeof h->proof)) s->state = PC_AWAITS_ANSWER;
         break;
     case PC_AWAITS_PROOF:
@@ -281,7 +281,7 @@ void pc_socket_serve(pc_socket *s) {
         break;
     case PC_AWAITS_ANSWER:
         if (!receive_whole(s, h->answer, sizeof h->answer)) return;
-        if (!(error = pc_handshake_confirm(h, s->node->key))) establish(s);
+        if (!(error = pc_handshake_confirm(h, s->endpoint->key))) establish(s);
         break;
     case PC_OPEN:
         flush(s);

@@ -1,4 +1,4 @@
-/* The control thread: one poll loop over the sockets of every node, and the clock. */
+/* The control thread: one poll loop over the sockets of every endpoint, and the clock. */
 #include <errno.h>
 #include <fcntl.h>
 #include <math.h>
@@ -56,18 +56,18 @@ static void keep_time(double now, double stalled) {
         if (s->state < PC_CONNECTING || s->state > PC_AWAITS_ANSWER) continue;
         if (now > (s->deadline += stalled)) pc_socket_fail(s, ETIMEDOUT);
     }
-    for (pc_node *node = pc_nodes; node; node = node->next) {
-        if (now < node->next_beat) continue;
-        if (pc_node_is_overdue(node, now)) node->resumed = now;
-        node->next_beat = now + node->beat;
-        pc_channels_beat(node);
-        for (int rank = 0; rank < node->size; rank++) {
-            pc_peer *peer = &node->peers[rank];
-            if (peer->error) pc_peer_cut_off(node, rank, PC_DISCONNECTED, peer->error);
+    for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next) {
+        if (now < endpoint->next_beat) continue;
+        if (pc_endpoint_is_overdue(endpoint, now)) endpoint->resumed = now;
+        endpoint->next_beat = now + endpoint->beat;
+        pc_monitors_beat(endpoint);
+        for (int rank = 0; rank < endpoint->size; rank++) {
+            pc_peer *peer = &endpoint->peers[rank];
+            if (peer->error) pc_peer_cut_off(endpoint, rank, PC_DISCONNECTED, peer->error);
             if (!peer->route || peer->route->state != PC_OPEN) continue;
             if (stalled > 0) peer->heard = now;
-            if (now - peer->heard > node->silence_timeout) pc_peer_cut_off(node, rank, PC_SILENT, 0);
-            if (!peer->route->out.size) pc_send_frame(node, rank, PC_PING, 0, NULL, 0);
+            if (now - peer->heard > endpoint->silence_timeout) pc_peer_cut_off(endpoint, rank, PC_SILENT, 0);
+            if (!peer->route->out.size) pc_send_frame(endpoint, rank, PC_PING, 0, NULL, 0);
         }
     }
 }
@@ -83,8 +83,8 @@ static void *serve(void *argument) {
             short events = pc_socket_events(s, now);
             if (events) count += watch(t, count, s->fd, events, s);
         }
-        for (pc_node *node = pc_nodes; node; node = node->next)
-            wait = fmin(wait, fmax(node->next_beat - now, 0));
+        for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
+            wait = fmin(wait, fmax(endpoint->next_beat - now, 0));
 
         pthread_mutex_unlock(&pc_lock);
         int ready = poll(t->polled, (nfds_t)count, (int)ceil(wait * 1e3));
@@ -147,7 +147,7 @@ int pc_thread_wake(void) {
 void pc_thread_retire(void) {
     control_thread *t = running;
     if (t) pc_thread_wake();
-    if (pc_nodes) t = NULL;
+    if (pc_endpoints) t = NULL;
     else running = NULL, free_closed_sockets();
     pthread_mutex_unlock(&pc_lock);
     if (!t) return;
@@ -162,8 +162,8 @@ static void in_parent(void) { pthread_mutex_unlock(&pc_lock); }
 static void in_child(void) {
     for (pc_socket *s = pc_sockets; s; s = s->next)
         if (s->fd >= 0) close(s->fd);
-    for (pc_node *node = pc_nodes; node; node = node->next)
-        for (pc_channel *c = node->channels; c; c = c->next) {
+    for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
+        for (pc_monitor *c = endpoint->monitors; c; c = c->next) {
             c->fault = (pc_fault){.kind = PC_FORKED};
             atomic_store(&c->failed, true);
         }
@@ -172,7 +172,7 @@ static void in_child(void) {
         close(running->bell[1]);
     }
     pc_sockets = NULL;
-    pc_nodes = NULL;
+    pc_endpoints = NULL;
     running = NULL;
     pthread_mutex_unlock(&pc_lock);
 }

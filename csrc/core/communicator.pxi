@@ -8,10 +8,10 @@ cdef inline int op_code(op) except -1:
     return SUM if op is SUM_NAME else OP_CODES.get(op, NO_OP) if type(op) is str else NO_OP
 
 
-cdef class Core:
+cdef class BaseCommunicator:
     cdef readonly Engine _engine
-    cdef Mailbox mailbox
-    cdef object on_device, ticket_type
+    cdef PointToPoint point_to_point
+    cdef object on_device, device_header_type
     cdef dict known_options  # (collective, algorithm, compress) -> their codes, once Python has passed them
     cdef readonly int rank
     """This rank's number, from 0 to size - 1."""
@@ -19,9 +19,9 @@ cdef class Core:
     """The number of ranks."""
 
     def __init__(self, Engine engine not None):
-        self._engine, self.mailbox, self.known_options = engine, Mailbox(engine), {}
+        self._engine, self.point_to_point, self.known_options = engine, PointToPoint(engine), {}
         self.rank, self.size = engine.rank, engine.size
-        self.on_device, self.ticket_type = engine.support.on_device, engine.support.Ticket
+        self.on_device, self.device_header_type = engine.callbacks.on_device, engine.callbacks.DeviceHeader
 
     cdef inline bint parse(self, Call *call, int collective, root, compress, algorithm) except -1:
         """False unless the options are of a kind that needs no further checking."""
@@ -44,14 +44,14 @@ cdef class Core:
 
     cdef inline int catch_up(self) except -1:
         """Before a call reads its arguments, which may be a submitted call's `out`."""
-        return 0 if self._engine.backlog is None else self._engine.catch_up()
+        return 0 if self._engine.submit_queue is None else self._engine.catch_up()
 
-    def _start_errand(self, int collective, x, op, root, out, algorithm):
+    def _start_request(self, int collective, x, op, root, out, algorithm):
         cdef Call call
         if not self.parse(&call, collective, root, None, algorithm):
             return None
         call.op = op_code(op)
-        return start_errand(self._engine, &call, x, out)
+        return start_request(self._engine, &call, x, out)
 
     cdef inline object reduction(self, int collective, x, op, root, counts, out, compress, algorithm):
         cdef Call call
@@ -61,10 +61,10 @@ cdef class Core:
             call.op = op_code(op)
             if sign_value(self._engine, &signature, &call, x, out):
                 return reduce_signed(self._engine, &call, &signature, x, out)
-            views = None if isinstance(x, dict) else self._engine.support.take_views(x, out)
+            views = None if isinstance(x, dict) else self._engine.callbacks.take_views(x, out)
             if views is not None and sign_value(self._engine, &signature, &call, views[0], views[1]):
                 result = reduce_signed(self._engine, &call, &signature, views[0], views[1])
-                return self._engine.support.restore_views(result, x, out)
+                return self._engine.callbacks.restore_views(result, x, out)
         return self._reduce(collective, x, op, root, counts, out, compress, algorithm)
 
     cdef inline object move(self, const Call *call, x, counts, out):
@@ -86,8 +86,8 @@ cdef class Core:
                 and not (may_be_foreign(x) and self.on_device(type(x)))):
             return self._move(collective, x, root, counts, out, compress, algorithm)
         result = self.move(&call, x, counts, out)
-        if type(result) is self.ticket_type:  # the root has passed a device array
-            return self._redeem(collective, result, root, out, compress, algorithm)
+        if type(result) is self.device_header_type:  # the root has passed a device array
+            return self._finish_on_device(collective, result, root, out, compress, algorithm)
         return result
 
     def allreduce(self, x, op="sum", *, out=None, compress=None, algorithm=None):
@@ -137,35 +137,35 @@ cdef class Core:
     def send(self, x, dest, *, tag=0):
         """Sends any value to rank `dest`. It does not wait for the recv, and `x` may then change."""
         if not (type(dest) is int and 0 <= dest < self.size and tag is 0):
-            dest, tag = self._check_letter("dest", dest, tag, None)
-        if self._engine.backlog is not None:
-            self._engine.backlog.wait(but_receives=True)
-        self.mailbox.send(x, dest, tag)
+            dest, tag = self._check_message("dest", dest, tag, None)
+        if self._engine.submit_queue is not None:
+            self._engine.submit_queue.wait(but_receives=True)
+        self.point_to_point.send(x, dest, tag)
 
     def recv(self, source, *, tag=0, out=None):
         """Returns the next value that rank `source` sent here with this tag."""
         view = out
         if not (type(source) is int and 0 <= source < self.size and tag is 0
                 and (out is None or plain_code(out, NPY_ARRAY_CARRAY) >= 0)):
-            source, tag = self._check_letter("source", source, tag, out)
-            view = self._engine.support.view(out)
+            source, tag = self._check_message("source", source, tag, out)
+            view = self._engine.callbacks.view(out)
         self.catch_up()
-        value = self.mailbox.recv(source, tag, view)
+        value = self.point_to_point.recv(source, tag, view)
         return value if view is out else out
 
-    def _mailbox(self):
-        """For letters that must not wait for submitted calls. It does not check its arguments."""
-        return self.mailbox
+    def _point_to_point(self):
+        """For messages that must not wait for submitted calls. It does not check its arguments."""
+        return self.point_to_point
 
     def probe(self, *, tag=0, timeout=0):
         """Returns a rank whose next value with this tag is here, so that `recv` will not wait; or
         None if there is none within `timeout` seconds, which may be math.inf."""
         if tag is not 0:
-            _, tag = self._check_letter("source", 0, tag, None)
+            _, tag = self._check_message("source", 0, tag, None)
         if not isinstance(timeout, (int, float, np.integer, np.floating)):
             raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}. "
                             "For no limit, pass math.inf.")
         if not timeout >= 0:
             raise ValueError(f"timeout={timeout} must be 0 or more.")
         self.catch_up()
-        return self.mailbox.probe(tag, timeout)
+        return self.point_to_point.probe(tag, timeout)

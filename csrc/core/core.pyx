@@ -1,7 +1,7 @@
 """The compiled core: from a communicator's methods down to the C layer, with no Python frame.
 
 It is one module so that the C compiler can inline across its parts. Whatever is unusual about a
-call goes up to Python through `Engine.support` and `Core`'s hooks, and comes back down through the
+call goes up to Python through `Engine.callbacks` and `BaseCommunicator`'s hooks, and comes back down through the
 same primitives, so ranks that take different paths still speak one protocol.
 """
 

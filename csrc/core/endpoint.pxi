@@ -1,4 +1,4 @@
-# The node of node.h, for the bootstrap.
+# The endpoint of endpoint.h, for the bootstrap.
 
 from libc.errno cimport EAGAIN, errno
 
@@ -47,17 +47,17 @@ def hmac(bytes key not None, bytes data not None):
 
 
 @cython.final
-cdef class Node:
+cdef class Endpoint:
     """Lives until its creator and every engine on it have let go."""
 
-    cdef pc_node *node
+    cdef pc_endpoint *endpoint
     cdef int holders
     cdef readonly int rank, size
 
     def __cinit__(self, bytes key not None, int rank, int size, double silence_timeout):
         assert len(key) == PC_DIGEST_BYTES and 0 <= rank < size
-        self.node = pc_node_open(key, rank, size, silence_timeout)
-        if not self.node:
+        self.endpoint = pc_endpoint_open(key, rank, size, silence_timeout)
+        if not self.endpoint:
             raise MemoryError
         self.rank, self.size, self.holders = rank, size, 1
 
@@ -65,11 +65,11 @@ cdef class Node:
         self.holders -= 1
         if self.holders == 0:
             with nogil:
-                pc_node_close(self.node)
-            self.node = NULL
+                pc_endpoint_close(self.endpoint)
+            self.endpoint = NULL
 
     def start(self, uint64_t job, double beat):
-        pc_node_start(self.node, job, beat)
+        pc_endpoint_start(self.endpoint, job, beat)
 
     def locate(self, int rank, address, *, bint data=False):
         """Sets a rank's address: a Unix path as bytes, or (numeric host, port)."""
@@ -77,27 +77,27 @@ cdef class Node:
         host, port = (address, -1) if type(address) is bytes else (address[0].encode(), address[1])
         if not 0 <= rank < self.size or not pc_address_parse(&parsed, host, len(host), port):
             raise ValueError(f"rank {rank} cannot have the address {address!r}")
-        pc_node_locate(self.node, rank, PC_DATA_ROUTE if data else PC_CONTROL_ROUTE, &parsed)
+        pc_endpoint_locate(self.endpoint, rank, PC_DATA_ROUTE if data else PC_CONTROL_ROUTE, &parsed)
 
     def listen(self, listener):
         """Takes a listening socket over, and returns its descriptor."""
         cdef int fd = listener.detach()
-        cdef int error = pc_node_listen(self.node, fd)
+        cdef int error = pc_endpoint_listen(self.endpoint, fd)
         if error:
             raise_errno(error)
         return fd
 
     def unlisten(self, int fd):
-        pc_node_unlisten(self.node, fd)
+        pc_endpoint_unlisten(self.endpoint, fd)
 
     def dial(self, int rank, int purpose, uint64_t scope):
-        cdef int error = pc_node_dial(self.node, rank, PC_CONTROL_ROUTE, purpose, scope)
+        cdef int error = pc_endpoint_dial(self.endpoint, rank, PC_CONTROL_ROUTE, purpose, scope)
         if error:
             raise_errno(error)
 
     def take(self, int rank, int purpose, uint64_t scope, *, bint dialed):
         """(rank, descriptor) of an authenticated socket, or None yet. A rank of -1 takes any."""
-        cdef int fd = pc_node_take(self.node, &rank, purpose, scope, dialed)
+        cdef int fd = pc_endpoint_take(self.endpoint, &rank, purpose, scope, dialed)
         if fd == -EAGAIN:
             return None
         if fd < 0:

@@ -10,15 +10,15 @@ FAULT_KINDS = {
     PC_FAILED: "failed", PC_TIMEOUT: "timeout", PC_NO_DESCRIPTORS: "descriptors", PC_FORKED: "forked",
     PC_DISCONNECTED: "disconnected",
 }
-BOARD_RANKS = PC_BOARD_RANKS
+MOST_SLOT_RANKS = PC_MOST_SLOT_RANKS
 
 
 def memory_file():
     return pc_memory_file()
 
 
-def segment_size(int local_size, bint with_board):
-    return pc_rings_size(local_size) + (pc_board_size(local_size) if with_board else 0)
+def segment_size(int local_size, bint with_slots):
+    return pc_fifos_size(local_size) + (pc_slots_size(local_size) if with_slots else 0)
 
 
 cdef tuple read_signature(const pc_signature *s):
@@ -36,52 +36,52 @@ cdef bytes describe_error(error):
 
 @cython.final
 cdef class Engine:
-    cdef pc_channel *channel  # NULL once released
+    cdef pc_monitor *monitor  # NULL once released
     cdef pc_waiter waiter
     cdef Call call
     cdef readonly bint busy
     cdef bint unconfirmed  # some rank may have finished the last call without hearing from all
     cdef bint own_gil  # no other rank is a thread of this process
-    cdef pc_board *board
+    cdef pc_slots *slots
     cdef pc_executor executor
     cdef pc_block *blocks  # one for each rank
-    cdef pc_arena notes, fused, fields, messages
+    cdef pc_arena headers, fused, fields, messages
     cdef uint64_t calls
     cdef int element_size  # of the data being compressed; 0 if unknown
 
-    cdef public object backlog  # None unless submitted calls are pending
-    cdef pc_runner *runner
-    cdef int errands  # handed to the runner, and not yet collected
+    cdef public object submit_queue  # None unless submitted calls are pending
+    cdef pc_worker *worker
+    cdef int requests  # handed to the worker, and not yet collected
 
-    cdef pc_outbox *outbox
-    cdef pc_link *rings
-    cdef pc_link *tcp
-    cdef MpiEndpoint mpi
+    cdef pc_send_queue *send_queue
+    cdef pc_transport *fifos
+    cdef pc_transport *tcp
+    cdef MpiTransport mpi
     cdef char *segment
     cdef size_t segment_size
     cdef dict plans
 
-    cdef readonly Node node
+    cdef readonly Endpoint endpoint
     cdef readonly int rank, size
     cdef readonly int users  # threads inside a call
     cdef public bint reported  # the fault has been raised to the program
     cdef public size_t refused  # the id of the last error that took a number
     cdef public bint closed
-    cdef public object support, native
+    cdef public object callbacks, native
 
-    def __cinit__(self, Node node not None, uint64_t identity, members, int rank, double timeout,
+    def __cinit__(self, Endpoint endpoint not None, uint64_t identity, members, int rank, double timeout,
                   double report_after, unsigned spins):
         cdef int[::1] job_ranks = np.array(members, np.intc)
         self.rank, self.size, self.plans = rank, len(members), {}
         self.blocks = <pc_block *>calloc(self.size, sizeof(pc_block))
-        self.executor.links = <pc_link **>calloc(self.size, sizeof(pc_link *))
-        if self.blocks and self.executor.links:
-            self.channel = pc_channel_open(node.node, identity, &job_ranks[0], self.size, rank)
-        if not self.channel:
+        self.executor.transports = <pc_transport **>calloc(self.size, sizeof(pc_transport *))
+        if self.blocks and self.executor.transports:
+            self.monitor = pc_monitor_open(endpoint.endpoint, identity, &job_ranks[0], self.size, rank)
+        if not self.monitor:
             raise MemoryError
-        self.node = node
-        node.holders += 1
-        self.waiter.channel = self.channel
+        self.endpoint = endpoint
+        endpoint.holders += 1
+        self.waiter.monitor = self.monitor
         self.waiter.timeout = timeout
         self.waiter.spins = spins
         self.waiter.report_after = report_after
@@ -89,66 +89,66 @@ cdef class Engine:
 
     # Setting up. Each transport takes the peers that have none yet.
 
-    cdef int route(self, pc_link *link, peers) except -1:
-        if not link:
+    cdef int route(self, pc_transport *transport, peers) except -1:
+        if not transport:
             raise MemoryError
         for peer in peers:
-            if not self.executor.links[<int>peer]:
-                self.executor.links[<int>peer] = link
+            if not self.executor.transports[<int>peer]:
+                self.executor.transports[<int>peer] = transport
         return 0
 
-    def attach_segment(self, int fd, list local_peers, bint with_board):
+    def attach_segment(self, int fd, list local_peers, bint with_slots):
         cdef int count = len(local_peers)
         cdef int[::1] local_ranks = np.zeros(self.size, np.intc)
         for index, peer in enumerate(local_peers):
             local_ranks[<int>peer] = index
-        self.segment_size = segment_size(count, with_board)
+        self.segment_size = segment_size(count, with_slots)
         cdef void *memory = mmap(NULL, self.segment_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
         if memory == MAP_FAILED:
             raise_errno(errno)
         self.segment = <char *>memory
-        self.rings = pc_rings_open(self.segment, local_ranks[self.rank], count, &local_ranks[0], self.size)
-        self.route(self.rings, local_peers)
-        if with_board:
-            self.board = pc_board_open(self.segment + pc_rings_size(count), self.rank, count)
-            if not self.board:
+        self.fifos = pc_fifos_open(self.segment, local_ranks[self.rank], count, &local_ranks[0], self.size)
+        self.route(self.fifos, local_peers)
+        if with_slots:
+            self.slots = pc_slots_open(self.segment + pc_fifos_size(count), self.rank, count)
+            if not self.slots:
                 raise MemoryError
 
     def attach_tcp(self, bint between_hosts):
         self.waiter.between_hosts = between_hosts
-        self.tcp = pc_tcp_open(self.channel, not between_hosts)
+        self.tcp = pc_tcp_open(self.monitor, not between_hosts)
         self.route(self.tcp, range(self.size))
 
-    def attach_mpi(self, MpiEndpoint endpoint not None, peers):
-        self.mpi = endpoint
-        self.route(&endpoint.handle.link, peers)
+    def attach_mpi(self, MpiTransport transport not None, peers):
+        self.mpi = transport
+        self.route(&transport.handle.transport, peers)
 
     def leave_uncounted(self, peers):
         """Marks the ranks that are threads of this process, whose bytes cross no wire."""
         self.own_gil = len(peers) == 1
         for peer in peers:
-            self.channel.members[<int>peer].uncounted = True
+            self.monitor.members[<int>peer].uncounted = True
 
-    def open_outbox(self, bint threaded):
-        self.outbox = pc_outbox_open(self.channel, self.executor.links, threaded)
-        if not self.outbox:
+    def open_send_queue(self, bint threaded):
+        self.send_queue = pc_send_queue_open(self.monitor, self.executor.transports, threaded)
+        if not self.send_queue:
             raise MemoryError
 
     def greet(self):
         """Poll it: True once the control plane reaches all neighbours."""
-        return <bint>pc_channel_greet(self.channel)
+        return <bint>pc_monitor_greet(self.monitor)
 
     # The course of a call: begin, then end or abort; or refuse.
 
     @property
     def failed(self):
-        return self.channel != NULL and pc_channel_failed(self.channel)
+        return self.monitor != NULL and pc_monitor_failed(self.monitor)
 
     cpdef int check(self) except -1:
         """Raises if no more calls can be made."""
-        if self.closed and (self.backlog is None or not self.failed):
+        if self.closed and (self.submit_queue is None or not self.failed):
             raise ValueError("This communicator is closed.")
-        if pc_channel_failed(self.channel):
+        if pc_monitor_failed(self.monitor):
             self.raise_fault()
         return 0
 
@@ -157,33 +157,33 @@ cdef class Engine:
         error = interruptions.pop(threading.get_ident(), None)
         if error is not None:
             raise error
-        cdef pc_fault *fault = &self.channel.fault
+        cdef pc_fault *fault = &self.monitor.fault
         if fault.kind == PC_STOPPED:  # a thread ends quietly on SystemExit
             raise ValueError("This communicator is closed.") if threading.main_thread().is_alive() else SystemExit
         self.mark_reported()
-        raise self.support.explain(
+        raise self.callbacks.explain(
             FAULT_KINDS[fault.kind], fault.call, fault.reporter,
             [fault.ranks[i] for i in range(fault.rank_count)],
             [read_signature(&fault.calls[0]), read_signature(&fault.calls[1])],
             fault.text.decode(errors="replace"))
 
     cdef int mark_reported(self) except -1:
-        if self.backlog is None or not self.backlog.is_worker():
+        if self.submit_queue is None or not self.submit_queue.is_worker():
             self.reported = True
         return 0
 
     cpdef int catch_up(self) except -1:
         """Waits for the submitted calls."""
-        while self.backlog is not None and self.backlog.wait():
+        while self.submit_queue is not None and self.submit_queue.wait():
             pass
         return 0
 
     cdef inline int enter(self, pc_signature *signature) except -1:
-        if self.backlog is not None:
+        if self.submit_queue is not None:
             self.catch_up()
-        if self.closed or pc_channel_failed(self.channel):
+        if self.closed or pc_monitor_failed(self.monitor):
             self.check()
-        if self.busy or self.errands:
+        if self.busy or self.requests:
             raise RuntimeError(
                 "This communicator is already in a collective, on another thread or further up this "
                 "one. Ranks must make their calls in one order: give each thread its own "
@@ -193,7 +193,7 @@ cdef class Engine:
         self.calls += 1
         pc_wait_for_call(&self.waiter, signature)
         self.waiter.idle, self.waiter.idles_often = idle, len(idle_hooks) > 0
-        self.waiter.in_background = self.backlog is not None
+        self.waiter.in_background = self.submit_queue is not None
         return 0
 
     cdef inline bint is_overdue(self, const Call *call) noexcept:
@@ -225,7 +225,7 @@ cdef class Engine:
         self.start(&parsed, &signature)
 
     cpdef void end(self) noexcept:
-        pc_channel_complete(self.channel)
+        pc_monitor_complete(self.monitor)
         self.busy = False
         self.users -= 1
 
@@ -238,9 +238,9 @@ cdef class Engine:
 
     cpdef int fail(self, error, uint64_t call=0) except -1:
         """Tells every rank that this one cannot go on, and why."""
-        if self.channel and not pc_channel_failed(self.channel):
+        if self.monitor and not pc_monitor_failed(self.monitor):
             text = describe_error(error)
-            pc_channel_fail(self.channel, PC_FAILED, self.rank, call, text)
+            pc_monitor_fail(self.monitor, PC_FAILED, self.rank, call, text)
         self.mark_reported()
         return 0
 
@@ -261,24 +261,24 @@ cdef class Engine:
 
     def report(self, uint64_t call, int peer):
         """Says on stderr that this rank has long been waiting in a call, or in recv if that is 0."""
-        cdef pc_member *members = self.channel.members
+        cdef pc_member *members = self.monitor.members
         with nogil:
-            pc_channel_survey(self.channel)
-        self.support.report_wait(
-            self.rank, peer, call, read_signature(pc_channel_record(self.channel, call)),
+            pc_monitor_survey(self.monitor)
+        self.callbacks.report_wait(
+            self.rank, peer, call, read_signature(pc_monitor_record(self.monitor, call)),
             [(members[rank].entered, members[rank].completed) for rank in range(self.size)],
-            self.waiter.report_after, self.backlog.origin if call and self.backlog is not None else None)
+            self.waiter.report_after, self.submit_queue.origin if call and self.submit_queue is not None else None)
 
     def lost_ranks(self):
         """Those that the fault names, if it is their death or failure outside any call."""
-        cdef pc_fault *fault = &self.channel.fault
+        cdef pc_fault *fault = &self.monitor.fault
         lost = fault.kind in (PC_DIED, PC_DISCONNECTED, PC_SILENT) or fault.kind == PC_FAILED and not fault.call
         return [fault.ranks[0]] if lost else []
 
     def was_only_missed(self):
-        """Did the fault come after our goodbye, from a wait for a letter that no rank was left to
+        """Did the fault come after our goodbye, from a wait for a message that no rank was left to
         send? That wait raises. Whether the ranks that have left hear of it is a matter of timing."""
-        return self.channel.leaving and self.channel.fault.kind == PC_LEFT and not self.channel.fault.call
+        return self.monitor.leaving and self.monitor.fault.kind == PC_LEFT and not self.monitor.fault.call
 
     def counters(self):
         return self.calls, self.waiter.bytes_sent, self.waiter.bytes_received, self.waiter.waited
@@ -289,28 +289,28 @@ cdef class Engine:
 
     # The agreement after a failure: see control/membership.h.
 
-    cdef pc_channel *open_channel(self) except NULL:
-        if not self.channel:
+    cdef pc_monitor *open_monitor(self) except NULL:
+        if not self.monitor:
             raise ValueError("This communicator is closed.")
-        return self.channel
+        return self.monitor
 
     def suspected_ranks(self):
         """Those that the fault says are out of reach."""
-        cdef pc_fault *fault = &self.open_channel().fault
+        cdef pc_fault *fault = &self.open_monitor().fault
         return [fault.ranks[0]] if fault.kind in (PC_DISCONNECTED, PC_SILENT) else []
 
     def health(self, int rank):
-        return pc_member_health(self.open_channel(), rank)
+        return pc_member_health(self.open_monitor(), rank)
 
     def cut_off(self, int rank):
-        pc_member_cut_off(self.open_channel(), rank)
+        pc_member_cut_off(self.open_monitor(), rank)
 
     def send_vote(self, int rank, bytes data not None):
-        pc_vote_send(self.open_channel(), rank, <const char *>data, len(data))
+        pc_vote_send(self.open_monitor(), rank, <const char *>data, len(data))
 
     def receive_vote(self):
         """(sender, data) of the oldest that is unread, or None."""
-        cdef pc_vote *vote = pc_vote_receive(self.open_channel())
+        cdef pc_vote *vote = pc_vote_receive(self.open_monitor())
         try:
             return (vote.rank, vote.data[:vote.size]) if vote else None
         finally:
@@ -319,62 +319,62 @@ cdef class Engine:
     # Closing.
 
     def pump(self):
-        """Moves letters on. Returns a rank that has yet to get one, else -1."""
+        """Moves messages on. Returns a rank that has yet to get one, else -1."""
         cdef int awaited = -1
-        if self.outbox:
+        if self.send_queue:
             self.users += 1
             with nogil:
-                awaited = pc_outbox_pump(self.outbox)
+                awaited = pc_send_queue_pump(self.send_queue)
             self.users -= 1
         return awaited
 
     def leave(self):
         """Says goodbye. Poll it: it returns a rank that has yet to confirm our last call, else -1."""
-        return pc_channel_leave(self.channel)
+        return pc_monitor_leave(self.monitor)
 
     def time_out(self, int awaited):
         with nogil:
-            pc_channel_time_out(self.channel, pc_channel_entered(self.channel), awaited)
+            pc_monitor_time_out(self.monitor, pc_monitor_entered(self.monitor), awaited)
 
     def stop(self):
         """Ends this rank's waits, and tells nobody."""
-        pc_channel_stop(self.channel)
+        pc_monitor_stop(self.monitor)
 
     def release(self):
         """Frees everything. No thread may be inside a call."""
         assert self.closed and not self.users
-        if not self.channel:
+        if not self.monitor:
             return
-        if self.runner:
-            pc_runner_close(self.runner)
-            self.runner = NULL
-        cdef pc_outbox *outbox = self.outbox
-        self.outbox = NULL
-        if outbox:
+        if self.worker:
+            pc_worker_close(self.worker)
+            self.worker = NULL
+        cdef pc_send_queue *send_queue = self.send_queue
+        self.send_queue = NULL
+        if send_queue:
             with nogil:
-                pc_outbox_close(outbox)
-        if self.rings:
-            self.rings.close(self.rings)
+                pc_send_queue_close(send_queue)
+        if self.fifos:
+            self.fifos.close(self.fifos)
         if self.tcp:
             self.tcp.close(self.tcp)
-        if self.board:
-            pc_board_close(self.board)
-            self.board = NULL
+        if self.slots:
+            pc_slots_close(self.slots)
+            self.slots = NULL
         if self.segment:
             munmap(self.segment, self.segment_size)
         if self.mpi is None or not self.mpi.handle.has_abandoned:
             free(self.executor.scratch.data)
             free(self.executor.staging.data)
-            free(self.notes.data)
+            free(self.headers.data)
             free(self.fused.data)
         free(self.fields.data)
         free(self.messages.data)
         free(self.executor.tables.data)
-        free(self.executor.links)
+        free(self.executor.transports)
         free(self.blocks)
-        pc_channel_close(self.channel)
-        self.channel = NULL
-        self.node.release()
+        pc_monitor_close(self.monitor)
+        self.monitor = NULL
+        self.endpoint.release()
 
     # The primitives of a call that Python has begun.
 
@@ -402,23 +402,23 @@ cdef class Engine:
         transfer(self, parts)
 
     def exchange(self, list sends, list sources):
-        """Sends each (peer, parcel) while receiving a parcel from each source."""
-        return exchange_parcels(self, sends, sources)
+        """Sends each (peer, packed) while receiving a packed value from each source."""
+        return exchange_values(self, sends, sources)
 
     def pack(self, x):
-        """`x` as a parcel, which may share its memory."""
+        """`x` as a packed value, which may share its memory."""
         return pack(self, x, True)
 
-    def unpack(self, Parcel parcel not None):
-        """The value in a parcel that was received, or a copy of one that was packed here."""
-        return open_parcel(self, parcel)
+    def unpack(self, PackedValue packed not None):
+        """The value in a packed value that was received, or a copy of one that was packed here."""
+        return unpack(self, packed)
 
 
 cdef int report_wait(void *engine, uint64_t call, int peer) noexcept with gil:
     try:
         (<Engine>engine).report(call, peer)
     except BaseException as error:
-        if call and (<Engine>engine).errands:  # the runner has nobody to raise it to
+        if call and (<Engine>engine).requests:  # the worker has nobody to raise it to
             return 0
         interruptions[threading.get_ident()] = error
         return -1

@@ -17,22 +17,22 @@ cdef extern from "control/endpoint.h" nogil:
     enum pc_route:
         PC_CONTROL_ROUTE, PC_DATA_ROUTE
     enum: PC_FOR_JOIN, PC_FOR_SEGMENT
-    ctypedef struct pc_node
+    ctypedef struct pc_endpoint
     ctypedef struct pc_address:
         unsigned size
     void pc_hmac(const uint8_t *key, const void *data, size_t size, uint8_t *digest)
-    pc_node *pc_node_open(const uint8_t *key, int rank, int size, double silence_timeout)
-    void pc_node_close(pc_node *node)
-    void pc_node_start(pc_node *node, uint64_t job, double beat)
-    void pc_node_locate(pc_node *node, int rank, pc_route route, const pc_address *address)
-    int pc_node_listen(pc_node *node, int fd)
-    void pc_node_unlisten(pc_node *node, int fd)
-    int pc_node_dial(pc_node *node, int rank, pc_route route, int purpose, uint64_t scope)
-    int pc_node_take(pc_node *node, int *rank, int purpose, uint64_t scope, flag dialed)
+    pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout)
+    void pc_endpoint_close(pc_endpoint *endpoint)
+    void pc_endpoint_start(pc_endpoint *endpoint, uint64_t job, double beat)
+    void pc_endpoint_locate(pc_endpoint *endpoint, int rank, pc_route route, const pc_address *address)
+    int pc_endpoint_listen(pc_endpoint *endpoint, int fd)
+    void pc_endpoint_unlisten(pc_endpoint *endpoint, int fd)
+    int pc_endpoint_dial(pc_endpoint *endpoint, int rank, pc_route route, int purpose, uint64_t scope)
+    int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t scope, flag dialed)
 
 cdef extern from "control/monitor.h" nogil:
     ctypedef struct pc_signature:
-        uint64_t chain
+        uint64_t history_hash
         uint16_t size
         flag cut, refused
         uint8_t bytes[244]
@@ -49,45 +49,45 @@ cdef extern from "control/monitor.h" nogil:
         pc_signature calls[2]
         char *text
     ctypedef struct pc_member:
-        uint64_t letters_sent, letters_received, entered, completed
+        uint64_t messages_sent, messages_received, entered, completed
         flag uncounted
-    ctypedef struct pc_channel:
+    ctypedef struct pc_monitor:
         uint64_t id
         flag leaving
         pc_fault fault
         pc_member *members
-    pc_channel *pc_channel_open(pc_node *node, uint64_t id, const int *job_ranks, int size, int rank)
-    flag pc_channel_greet(pc_channel *c)
-    void pc_channel_close(pc_channel *c)
-    flag pc_channel_failed(pc_channel *c)
-    uint64_t pc_channel_entered(pc_channel *c)
-    void pc_channel_complete(pc_channel *c)
-    void pc_channel_fail(pc_channel *c, pc_fault_kind kind, int rank, uint64_t call, const char *text)
-    void pc_channel_time_out(pc_channel *c, uint64_t call, int awaited)
-    void pc_channel_stop(pc_channel *c)
-    void pc_channel_survey(pc_channel *c)
-    void pc_channel_probe(pc_channel *c, int rank)
-    int pc_channel_deserter(pc_channel *c, uint64_t call, int rank)
-    pc_signature *pc_channel_record(pc_channel *c, uint64_t call)
-    int pc_channel_leave(pc_channel *c)
+    pc_monitor *pc_monitor_open(pc_endpoint *endpoint, uint64_t id, const int *job_ranks, int size, int rank)
+    flag pc_monitor_greet(pc_monitor *c)
+    void pc_monitor_close(pc_monitor *c)
+    flag pc_monitor_failed(pc_monitor *c)
+    uint64_t pc_monitor_entered(pc_monitor *c)
+    void pc_monitor_complete(pc_monitor *c)
+    void pc_monitor_fail(pc_monitor *c, pc_fault_kind kind, int rank, uint64_t call, const char *text)
+    void pc_monitor_time_out(pc_monitor *c, uint64_t call, int awaited)
+    void pc_monitor_stop(pc_monitor *c)
+    void pc_monitor_survey(pc_monitor *c)
+    void pc_monitor_probe(pc_monitor *c, int rank)
+    int pc_monitor_who_left(pc_monitor *c, uint64_t call, int rank)
+    pc_signature *pc_monitor_record(pc_monitor *c, uint64_t call)
+    int pc_monitor_leave(pc_monitor *c)
 
 cdef extern from "control/membership.h" nogil:
     ctypedef struct pc_vote:
         int rank
         size_t size
         char *data
-    int pc_member_health(pc_channel *c, int rank)
-    void pc_member_cut_off(pc_channel *c, int rank)
-    void pc_vote_send(pc_channel *c, int rank, const void *data, size_t size)
-    pc_vote *pc_vote_receive(pc_channel *c)
+    int pc_member_health(pc_monitor *c, int rank)
+    void pc_member_cut_off(pc_monitor *c, int rank)
+    void pc_vote_send(pc_monitor *c, int rank, const void *data, size_t size)
+    pc_vote *pc_vote_receive(pc_monitor *c)
 
 cdef extern from "base/watchdog.h" nogil:
     int pc_watchdog_start(double seconds, const char *text, int status)
 
 cdef extern from "engine/wait.h" nogil:
     ctypedef struct pc_waiter:
-        pc_channel *channel
-        uint64_t call, chain
+        pc_monitor *monitor
+        uint64_t call, history_hash
         unsigned spins
         double timeout
         int (*idle)() noexcept nogil
@@ -124,11 +124,11 @@ cdef extern from "engine/task.h" nogil:
         const pc_field *fields
 
 cdef extern from "transports/transport.h" nogil:
-    enum: PC_COLLECTIVE_LANE, PC_MAIL_LANE
+    enum: PC_COLLECTIVE_CHANNEL, PC_P2P_CHANNEL
     ctypedef struct pc_header:
-        uint64_t chain, size
+        uint64_t history_hash, size
     ctypedef struct pc_message:
-        int peer, lane
+        int peer, channel
         flag sending
         pc_header header
         iovec *spans
@@ -136,12 +136,12 @@ cdef extern from "transports/transport.h" nogil:
         size_t moved, total
         int error
         void *state
-    ctypedef struct pc_link:
-        void (*move)(pc_link *link, pc_message *m) noexcept nogil
-        void (*close)(pc_link *link) noexcept nogil
-        size_t (*arrived)(pc_link *link, int peer) noexcept nogil
-        void (*abandon)(pc_link *link, pc_message *m) noexcept nogil
-    void pc_message_start(pc_message *m, int peer, int lane, flag sending, uint64_t chain,
+    ctypedef struct pc_transport:
+        void (*move)(pc_transport *transport, pc_message *m) noexcept nogil
+        void (*close)(pc_transport *transport) noexcept nogil
+        size_t (*arrived)(pc_transport *transport, int peer) noexcept nogil
+        void (*abandon)(pc_transport *transport, pc_message *m) noexcept nogil
+    void pc_message_start(pc_message *m, int peer, int channel, flag sending, uint64_t history_hash,
                           iovec *spans, int span_count)
     flag pc_message_is_foreign(const pc_message *m)
 
@@ -154,53 +154,53 @@ cdef extern from "engine/executor.h" nogil:
         char *data
     void *pc_arena_reserve(pc_arena *arena, size_t size)
     ctypedef struct pc_executor:
-        pc_link **links
+        pc_transport **transports
         pc_arena tables, scratch, staging
         int (*filter)(void *context, pc_message *messages, int count) noexcept nogil
         void *context
-    int pc_exchange(pc_link **links, pc_waiter *w, pc_message *messages, int count)
+    int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count)
     int pc_execute(pc_executor *e, pc_waiter *w, const pc_plan *plan, const pc_task *task)
 
 cdef extern from "engine/send_queue.h" nogil:
-    ctypedef struct pc_outbox
-    pc_outbox *pc_outbox_open(pc_channel *channel, pc_link **links, flag threaded)
-    void pc_outbox_close(pc_outbox *box)
-    int pc_outbox_post(pc_outbox *box, int peer, const void *data, size_t size)
-    size_t pc_outbox_backlog(pc_outbox *box)
-    int pc_outbox_pump(pc_outbox *box)
+    ctypedef struct pc_send_queue
+    pc_send_queue *pc_send_queue_open(pc_monitor *monitor, pc_transport **transports, flag threaded)
+    void pc_send_queue_close(pc_send_queue *q)
+    int pc_send_queue_post(pc_send_queue *q, int peer, const void *data, size_t size)
+    size_t pc_send_queue_pending(pc_send_queue *q)
+    int pc_send_queue_pump(pc_send_queue *q)
 
 cdef extern from "engine/probe.h" nogil:
-    enum: PC_NO_LETTER, PC_GAVE_UP
-    int pc_inbox_wait(pc_link **links, pc_waiter *w, int first, double seconds)
+    enum: PC_NO_MESSAGE, PC_GAVE_UP
+    int pc_probe_wait(pc_transport **transports, pc_waiter *w, int first, double seconds)
 
 cdef extern from "transports/tcp.h" nogil:
-    pc_link *pc_tcp_open(pc_channel *channel, flag loopback)
+    pc_transport *pc_tcp_open(pc_monitor *monitor, flag loopback)
 
 cdef extern from "transports/fifos.h" nogil:
-    size_t pc_rings_size(int local_size)
-    pc_link *pc_rings_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size)
+    size_t pc_fifos_size(int local_size)
+    pc_transport *pc_fifos_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size)
 
 cdef extern from "shm/collectives.h" nogil:
-    size_t PC_BOARD_RANKS
-    ctypedef struct pc_board
-    size_t pc_board_size(int size)
-    void pc_board_close(pc_board *b)
-    flag pc_board_has_withdrawn(pc_board *b)
-    pc_board *pc_board_open(char *memory, int rank, int size)
-    int pc_shortcut(pc_board *b, pc_waiter *w, const pc_task *task)
+    size_t PC_MOST_SLOT_RANKS
+    ctypedef struct pc_slots
+    size_t pc_slots_size(int size)
+    void pc_slots_close(pc_slots *b)
+    flag pc_slots_has_withdrawn(pc_slots *b)
+    pc_slots *pc_slots_open(char *memory, int rank, int size)
+    int pc_shm_collective(pc_slots *b, pc_waiter *w, const pc_task *task)
 
 cdef extern from "shm/windows.h" nogil:
-    size_t PC_REGION_BYTES
-    ctypedef struct pc_region:
+    size_t PC_WINDOW_BYTES
+    ctypedef struct pc_window:
         uint64_t id
         char *memory
         size_t size
-    void pc_region_add(pc_region *region)
-    void pc_region_remove(pc_region *region)
+    void pc_window_add(pc_window *window)
+    void pc_window_remove(pc_window *window)
 
 cdef extern from "engine/worker.h" nogil:
     enum: PC_PENDING, PC_ABANDONED
-    ctypedef struct pc_errand:
+    ctypedef struct pc_request:
         pc_signature signature
         flag synchronizes
         const pc_plan *barrier_plan
@@ -209,15 +209,15 @@ cdef extern from "engine/worker.h" nogil:
         pc_kernel divide
         double divisor
         const pc_block *result
-    ctypedef struct pc_runner
-    pc_runner *pc_runner_open(pc_waiter *waiter, pc_executor *executor, pc_board *board)
-    void pc_runner_close(pc_runner *r)
-    void pc_runner_hand(pc_runner *r, pc_errand *errand)
-    int pc_runner_await(pc_runner *r, pc_errand *errand, double seconds)
+    ctypedef struct pc_worker
+    pc_worker *pc_worker_open(pc_waiter *waiter, pc_executor *executor, pc_slots *slots)
+    void pc_worker_close(pc_worker *r)
+    void pc_worker_hand(pc_worker *r, pc_request *request)
+    int pc_worker_await(pc_worker *r, pc_request *request, double seconds)
 
 cdef extern from "transports/mpi.h" nogil:
     ctypedef struct pc_mpi:
-        pc_link link
+        pc_transport transport
         flag has_abandoned
     void pc_mpi_open(pc_mpi *mpi, const uintptr_t *functions, uintptr_t comm, uintptr_t byte, uint64_t identity,
                      int threads)

@@ -48,12 +48,12 @@ cdef Plan plan_for(Engine e, const pc_task *task, int algorithm):
     if plan is None:
         if len(e.plans) >= 1024:
             e.plans.clear()
-        plan = e.plans[key] = e.support.plan(task.collective, algorithm, task.root, 1 << <object>magnitude >> 1)
+        plan = e.plans[key] = e.callbacks.plan(task.collective, algorithm, task.root, 1 << <object>magnitude >> 1)
     return plan
 
 
 cdef int give_up(Engine e, memory) except -1:
-    if e.mpi is not None and e.mpi.handle.has_abandoned or e.board and pc_board_has_withdrawn(e.board):
+    if e.mpi is not None and e.mpi.handle.has_abandoned or e.slots and pc_slots_has_withdrawn(e.slots):
         abandoned.append(memory)
     return e.raise_fault()
 
@@ -64,7 +64,7 @@ cdef void release_gil(pc_waiter *waiter) noexcept nogil:
 
 cdef inline int run_short(Engine e, const pc_task *task) noexcept:
     e.waiter.release_gil = release_gil
-    cdef int status = pc_shortcut(e.board, &e.waiter, task)
+    cdef int status = pc_shm_collective(e.slots, &e.waiter, task)
     if not e.waiter.release_gil:
         PyEval_RestoreThread(<PyThreadState *>e.waiter.thread_state)
     e.waiter.release_gil = NULL
@@ -79,12 +79,12 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
         if task.blocks.size and task.blocks.out != task.blocks.source:
             memcpy(task.blocks.out, task.blocks.source, task.blocks.size)
         return 0
-    if e.board and algorithm <= NATIVE and not e.executor.filter:
+    if e.slots and algorithm <= NATIVE and not e.executor.filter:
         if e.own_gil and task_size(e, task) <= SHORT_BYTES:
             status = run_short(e, task)
         else:
             with nogil:
-                status = pc_shortcut(e.board, &e.waiter, task)
+                status = pc_shm_collective(e.slots, &e.waiter, task)
     else:
         plan = plan_for(e, task, algorithm)
         with nogil:
@@ -92,7 +92,7 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
     return give_up(e, memory) if status else 0
 
 
-cdef inline int run_notes(Engine e, int collective, const pc_field *fields=NULL) except -1:
+cdef inline int run_headers(Engine e, int collective, const pc_field *fields=NULL) except -1:
     """A short phase, on the default schedule whatever the call asked for."""
     cdef pc_task task = pc_task(collective, e.call.root, e.blocks, fields)
     return run_task(e, &task, DEFAULT_ALGORITHM, None)
@@ -107,7 +107,7 @@ cdef int exchange_compressed(void *engine, pc_message *messages, int count) noex
             m = messages + i
             parts.append((m.peer, <bint>m.sending,
                           [bytes_at(m.spans[k].iov_base, m.spans[k].iov_len) for k in range(1, m.span_count)]))
-        e.support.exchange_compressed(e, parts, e.element_size)
+        e.callbacks.exchange_compressed(e, parts, e.element_size)
     except BaseException as error:
         interruptions[threading.get_ident()] = error
         return -1
@@ -173,11 +173,11 @@ cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
     return True
 
 
-cdef inline void address(pc_message *m, iovec *spans, int peer, int lane, bint sending, uint64_t chain,
+cdef inline void address(pc_message *m, iovec *spans, int peer, int channel, bint sending, uint64_t history_hash,
                          const void *data, size_t size) noexcept:
     """Prepares a message of one block. It needs two spans."""
     spans[1].iov_base, spans[1].iov_len = <void *>data, size
-    pc_message_start(m, peer, lane, sending, chain, spans, 2)
+    pc_message_start(m, peer, channel, sending, history_hash, spans, 2)
 
 
 cdef int transfer(Engine e, list parts) except -1:
@@ -188,8 +188,8 @@ cdef int transfer(Engine e, list parts) except -1:
     cdef iovec *spans = <iovec *>(messages + count)
     for i, (peer, sending, data) in enumerate(parts):
         assert 0 <= peer < e.size and peer != e.rank and type(data) is ndarray
-        address(messages + i, spans + 2 * i, peer, PC_COLLECTIVE_LANE, sending, e.waiter.chain,
+        address(messages + i, spans + 2 * i, peer, PC_COLLECTIVE_CHANNEL, sending, e.waiter.history_hash,
                 data_of(data), size_of(data))
     with nogil:
-        status = pc_exchange(e.executor.links, &e.waiter, messages, count)
+        status = pc_exchange(e.executor.transports, &e.waiter, messages, count)
     return give_up(e, parts) if status else 0

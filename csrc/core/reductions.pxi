@@ -2,7 +2,7 @@
 # one buffer and reduced in one phase, except those so large that the copy costs more than a phase.
 
 cdef enum:
-    LONE_BYTES_ON_BOARD = 32 << 10
+    LONE_BYTES_IN_SLOTS = 32 << 10
     LONE_BYTES = 1 << 20
     FUSED_BYTES = 8 << 20
 
@@ -72,7 +72,7 @@ cdef bint any_escaped(Engine e, bint here) except -1:
     cdef char escaped = here
     if e.call.collective != PC_ALLREDUCE:
         set_block(e.blocks, &escaped, &escaped, 1)
-        run_notes(e, PC_ALLREDUCE, &field)
+        run_headers(e, PC_ALLREDUCE, &field)
     return escaped
 
 
@@ -132,7 +132,7 @@ cdef int reduce_escaped(Engine e, list leaves, list results, list positions) exc
     rows = allgather_values(e, [leaves[i] for i in positions], True)[:contributors(e)]
     if keeps_result(e):
         for column, i in enumerate(positions):
-            results[i] = e.support.fold_numbers([row[column] for row in rows], e.call.op)
+            results[i] = e.callbacks.fold_numbers([row[column] for row in rows], e.call.op)
     return 0
 
 
@@ -153,7 +153,7 @@ cdef list apart_from(list leaves, list outs):
 
 
 cdef list reduce_leaves(Engine e, list leaves, list outs):
-    cdef size_t lone = LONE_BYTES_ON_BOARD if e.board else LONE_BYTES, room, total = 0
+    cdef size_t lone = LONE_BYTES_IN_SLOTS if e.slots else LONE_BYTES, room, total = 0
     cdef Py_ssize_t i, first = 0, count = len(leaves), arrays = 0
     cdef list results = [None] * count if outs is None else outs[:]
     if count == 1 and type(leaves[0]) is ndarray:

@@ -1,8 +1,8 @@
-# A submitted reduction of a plain array, prepared in full so that the runner needs no Python.
+# A submitted reduction of a plain array, prepared in full so that the worker needs no Python.
 
 @cython.final
-cdef class Errand:
-    cdef pc_errand errand
+cdef class Request:
+    cdef pc_request request
     cdef pc_field field
     cdef pc_block *blocks
     cdef Engine engine
@@ -13,14 +13,14 @@ cdef class Errand:
         free(self.blocks)
 
     def finish(self):
-        """Waits for the runner, and returns the call's result. Call it once."""
+        """Waits for the worker, and returns the call's result. Call it once."""
         cdef Engine e = self.engine
         cdef int outcome = PC_PENDING
         cdef double patience
         while outcome == PC_PENDING:
             patience = 0.002 if idle_hooks else 1
             with nogil:
-                outcome = pc_runner_await(e.runner, &self.errand, patience)
+                outcome = pc_worker_await(e.worker, &self.request, patience)
             if outcome == PC_PENDING and idle():
                 e.fail(interruptions.pop(threading.get_ident()))
         try:
@@ -28,14 +28,14 @@ cdef class Errand:
                 e.raise_fault()
             return self.out
         finally:
-            e.errands -= 1
+            e.requests -= 1
             e.users -= 1
 
 
-cdef Errand start_errand(Engine e, const Call *call, x, out):
+cdef Request start_request(Engine e, const Call *call, x, out):
     """None if the call needs Python on its way, or cannot be handed over now."""
-    cdef Errand errand = Errand.__new__(Errand)
-    cdef pc_errand *c = &errand.errand
+    cdef Request request = Request.__new__(Request)
+    cdef pc_request *c = &request.request
     cdef pc_block nothing = pc_block(NULL, NULL, 0, 0)
     cdef pc_task barrier = pc_task(PC_ALLREDUCE, 0, &nothing, NULL)
     cdef int code = input_code(x), count = block_count(e, call.collective)
@@ -44,40 +44,40 @@ cdef Errand start_errand(Engine e, const Call *call, x, out):
     if (e.busy or e.closed or e.size == 1 or e.mpi is not None or code < 0 or call.compress != UNCOMPRESSED
             or not sign_value(e, &c.signature, call, x, out)):
         return None
-    errand.blocks = <pc_block *>calloc(count, sizeof(pc_block))
-    if not errand.blocks:
+    request.blocks = <pc_block *>calloc(count, sizeof(pc_block))
+    if not request.blocks:
         raise MemoryError
-    c.result = errand.blocks + (e.rank if count > 1 else 0)
+    c.result = request.blocks + (e.rank if count > 1 else 0)
     if count > 1:
-        out = lay_out_scattering(e, errand.blocks, x, None, out)
+        out = lay_out_scattering(e, request.blocks, x, None, out)
     else:
         if out is None and (call.collective != PC_REDUCE or call.root == e.rank):
             out = new_array(code, shape_of(x), ndim_of(x))
-        set_block(errand.blocks, data_of(x), NULL if out is None else data_of(out), size_of(x))
+        set_block(request.blocks, data_of(x), NULL if out is None else data_of(out), size_of(x))
     if out is not None and clashes(c.result, x):
         return None
 
-    errand.engine, errand.x, errand.out = e, x, out
-    errand.field = field_for(code, call.op, size_of(x))
-    c.task = pc_task(call.collective, call.root, errand.blocks, &errand.field)
+    request.engine, request.x, request.out = e, x, out
+    request.field = field_for(code, call.op, size_of(x))
+    c.task = pc_task(call.collective, call.root, request.blocks, &request.field)
     if call.op == MEAN and out is not None:
         c.divide = KERNELS[code][<int>MEAN]
         c.divisor = e.rank + 1 if call.collective == PC_SCAN else e.size
-    if not e.board or call.algorithm > NATIVE:
-        errand.plan = plan_for(e, &c.task, call.algorithm)
-        c.plan = &errand.plan.plan
-    if not e.board:
-        errand.barrier_plan = plan_for(e, &barrier, DEFAULT_ALGORITHM)
-        c.barrier_plan = &errand.barrier_plan.plan
+    if not e.slots or call.algorithm > NATIVE:
+        request.plan = plan_for(e, &c.task, call.algorithm)
+        c.plan = &request.plan.plan
+    if not e.slots:
+        request.barrier_plan = plan_for(e, &barrier, DEFAULT_ALGORITHM)
+        c.barrier_plan = &request.barrier_plan.plan
     if e.closed or e.busy:  # other threads ran while Python made a plan
         return None
-    if not e.runner:
-        e.runner = pc_runner_open(&e.waiter, &e.executor, e.board)
-        if not e.runner:
+    if not e.worker:
+        e.worker = pc_worker_open(&e.waiter, &e.executor, e.slots)
+        if not e.worker:
             raise_errno(errno)
     c.synchronizes = e.is_overdue(call)
     e.calls += 1
-    e.errands += 1
+    e.requests += 1
     e.users += 1
-    pc_runner_hand(e.runner, c)
-    return errand
+    pc_worker_hand(e.worker, c)
+    return request

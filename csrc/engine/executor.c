@@ -17,60 +17,60 @@ void *pc_arena_reserve(pc_arena *arena, size_t size) {
     return arena->data;
 }
 
-void pc_report_broken(pc_channel *c, pc_link *link, const pc_message *m, uint64_t call, double since) {
+void pc_report_broken(pc_monitor *c, pc_transport *transport, const pc_message *m, uint64_t call, double since) {
     if (pc_now() - since < VERDICT_SECONDS) return;
     char reason[PC_ERROR_BYTES], text[PC_ERROR_BYTES + 64];
-    if (link->describe) link->describe(link, m->error, reason);
+    if (transport->describe) transport->describe(transport, m->error, reason);
     snprintf(text, sizeof text, "its connection with rank %d broke: %s", c->rank,
-             link->describe ? reason : strerror(m->error));
-    pc_channel_fail(c, PC_FAILED, m->peer, call, text);
+             transport->describe ? reason : strerror(m->error));
+    pc_monitor_fail(c, PC_FAILED, m->peer, call, text);
 }
 
-static int sleep_on(pc_link **links, pc_waiter *w, const pc_message *messages, int count) {
+static int sleep_on(pc_transport **transports, pc_waiter *w, const pc_message *messages, int count) {
     int peers[WATCHED], peer_count = 0, fd_count = 0;
     struct pollfd fds[WATCHED];
     for (const pc_message *m = messages; m < messages + count && peer_count < WATCHED; m++) {
         if (m->moved == m->total) continue;
-        pc_link *link = links[m->peer];
-        int fd = link->descriptor && !m->error ? link->descriptor(link, m) : -1;
+        pc_transport *transport = transports[m->peer];
+        int fd = transport->descriptor && !m->error ? transport->descriptor(transport, m) : -1;
         if (fd >= 0) fds[fd_count++] = (struct pollfd){fd, m->sending ? POLLOUT : POLLIN, 0};
         peers[peer_count++] = m->peer;
-        if (m->error) pc_report_broken(w->channel, link, m, w->call, w->since);
+        if (m->error) pc_report_broken(w->monitor, transport, m, w->call, w->since);
     }
     return pc_sleep(w, peers, peer_count, fds, fd_count);
 }
 
-static int give_up(pc_link **links, pc_message *messages, int count) {
+static int give_up(pc_transport **transports, pc_message *messages, int count) {
     for (pc_message *m = messages; m < messages + count; m++)
-        if (m->moved < m->total && links[m->peer]->abandon) links[m->peer]->abandon(links[m->peer], m);
+        if (m->moved < m->total && transports[m->peer]->abandon) transports[m->peer]->abandon(transports[m->peer], m);
     return -1;
 }
 
-int pc_exchange(pc_link **links, pc_waiter *w, pc_message *messages, int count) {
+int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count) {
     bool leisurely = false;
     for (pc_message *m = messages; m < messages + count; m++) {
-        pc_member *member = &w->channel->members[m->peer];
+        pc_member *member = &w->monitor->members[m->peer];
         if (!member->uncounted) *(m->sending ? &w->bytes_sent : &w->bytes_received) += m->total;
-        if (m->lane == PC_COLLECTIVE_LANE) member->exchanged = true;
-        if (links[m->peer]->descriptor) leisurely |= w->in_background || (w->between_hosts && m->total >= BULK_BYTES);
+        if (m->channel == PC_COLLECTIVE_CHANNEL) member->exchanged = true;
+        if (transports[m->peer]->descriptor) leisurely |= w->in_background || (w->between_hosts && m->total >= BULK_BYTES);
     }
     for (int pending = count; pending;) {
         bool progress = false;
         for (pc_message *m = messages; m < messages + count; m++) {
             size_t before = m->moved;
             if (before == m->total || m->error) continue;
-            links[m->peer]->move(links[m->peer], m);
+            transports[m->peer]->move(transports[m->peer], m);
             if (m->moved == before) continue;
             progress = true;
             pending -= m->moved == m->total;
             if (pc_message_is_foreign(m)) {
-                pc_channel_dispute(w->channel, m->peer);
-                return give_up(links, messages, count);
+                pc_monitor_dispute(w->monitor, m->peer);
+                return give_up(transports, messages, count);
             }
         }
         if (progress) pc_wait_end(w);
-        else if (!(leisurely ? pc_spin_briefly(w) : pc_spin(w)) && sleep_on(links, w, messages, count))
-            return give_up(links, messages, count);
+        else if (!(leisurely ? pc_spin_briefly(w) : pc_spin(w)) && sleep_on(transports, w, messages, count))
+            return give_up(transports, messages, count);
     }
     return 0;
 }
@@ -99,7 +99,7 @@ typedef struct {
 static const step *next_step(const step *s) { return (const step *)(s->blocks + s->count); }
 
 static int out_of_memory(pc_waiter *w) {
-    pc_channel_fail(w->channel, PC_FAILED, w->channel->rank, w->call, "it ran out of memory");
+    pc_monitor_fail(w->monitor, PC_FAILED, w->monitor->rank, w->call, "it ran out of memory");
     return -1;
 }
 
@@ -126,13 +126,13 @@ static int run_round(run *r, const step *first, int steps) {
             if (part->size) spans[used++] = (struct iovec){data, part->size};
         }
         if (used == 1 && !r->first_pass) continue; /* an empty message only carries the signature */
-        pc_message_start(&r->messages[count++], s->peer, PC_COLLECTIVE_LANE, s->action == PC_SEND,
-                         r->waiter->chain, spans, used);
+        pc_message_start(&r->messages[count++], s->peer, PC_COLLECTIVE_CHANNEL, s->action == PC_SEND,
+                         r->waiter->history_hash, spans, used);
         spans += used;
     }
     pc_executor *e = r->executor;
     if (e->filter ? e->filter(e->context, r->messages, count)
-                  : pc_exchange(e->links, r->waiter, r->messages, count))
+                  : pc_exchange(e->transports, r->waiter, r->messages, count))
         return -1;
 
     s = first;

@@ -1,4 +1,4 @@
-/* Runs schedules, and single exchanges, over whichever link reaches each peer. */
+/* Runs schedules, and single exchanges, over whichever transport reaches each peer. */
 #pragma once
 #include "engine/task.h"
 #include "engine/wait.h"
@@ -24,17 +24,17 @@ typedef struct {
 void *pc_arena_reserve(pc_arena *arena, size_t size);
 
 typedef struct {
-    pc_link **links; /* by peer */
+    pc_transport **transports; /* by peer */
     pc_arena tables, scratch, staging;
     /* If set, stands in for pc_exchange, to compress what is sent. */
     int (*filter)(void *context, pc_message *messages, int count);
     void *context;
 } pc_executor;
 
-/* Fails the channel for a message with an error, once it has been stuck for a while: a broken
+/* Fails the monitor for a message with an error, once it has been stuck for a while: a broken
  * connection is usually the result of a fault that the control plane is about to name. */
-void pc_report_broken(pc_channel *c, pc_link *link, const pc_message *m, uint64_t call, double since);
+void pc_report_broken(pc_monitor *c, pc_transport *transport, const pc_message *m, uint64_t call, double since);
 
-/* These return 0, or -1 when the channel has failed or the wait was interrupted. */
-int pc_exchange(pc_link **links, pc_waiter *w, pc_message *messages, int count);
+/* These return 0, or -1 when the monitor has failed or the wait was interrupted. */
+int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count);
 int pc_execute(pc_executor *e, pc_waiter *w, const pc_plan *plan, const pc_task *task);

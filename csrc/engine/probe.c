@@ -7,24 +7,24 @@ enum { WATCHED = 256 };
 
 /* It neither spins nor yields: the caller is often a thread that serves beside one that computes,
  * and the scheduler gives a core back at once to a thread that slept, but not to one that yielded. */
-int pc_inbox_wait(pc_link **links, pc_waiter *w, int first, double seconds) {
-    pc_channel *c = w->channel;
+int pc_probe_wait(pc_transport **transports, pc_waiter *w, int first, double seconds) {
+    pc_monitor *c = w->monitor;
     double start = pc_now();
     for (bool woken = false;;) {
         struct pollfd fds[WATCHED];
         int fd_count = 0;
-        if (pc_channel_failed(c)) return PC_GAVE_UP;
+        if (pc_monitor_failed(c)) return PC_GAVE_UP;
         for (int i = 0; i < c->size; i++) {
             int peer = (first + i) % c->size;
-            pc_link *link = links[peer];
+            pc_transport *transport = transports[peer];
             if (peer == c->rank) continue;
-            if (link->arrived(link, peer)) return peer;
-            pc_message letter = {.peer = peer, .lane = PC_MAIL_LANE};
-            int fd = link->descriptor ? link->descriptor(link, &letter) : -1;
+            if (transport->arrived(transport, peer)) return peer;
+            pc_message message = {.peer = peer, .channel = PC_P2P_CHANNEL};
+            int fd = transport->descriptor ? transport->descriptor(transport, &message) : -1;
             if (fd >= 0 && fd_count < WATCHED) fds[fd_count++] = (struct pollfd){fd, POLLIN, 0};
         }
         double now = pc_now(), left = start + seconds - now;
-        if (left <= 0) return PC_NO_LETTER;
+        if (left <= 0) return PC_NO_MESSAGE;
         if (w->idles_often && now - start > LONGEST_NAP_SECONDS && w->idle()) return PC_GAVE_UP;
         /* A socket that woke us for nothing has been closed, and would do so for ever. */
         if (fd_count && fd_count == c->size - 1 && !woken && left > 1e-3)

@@ -15,7 +15,7 @@ bool pc_yield(pc_waiter *w, bool briefly) {
     if (w->polls == w->spins + 1) {
         w->since = w->next_idle = now;
         w->next_probe = now + FIRST_PROBE_SECONDS;
-        w->deserter = -1;
+        w->left_early = -1;
         w->reported = false;
     }
     w->polls = w->spins + 1; /* so that it cannot wrap */
@@ -28,23 +28,23 @@ bool pc_yield(pc_waiter *w, bool briefly) {
 static void check_peers(pc_waiter *w, const int *peers, int count, double now) {
     /* A rank may have posted its data and left since our last poll, so one more poll comes
      * between seeing that it has left and blaming it. */
-    int suspect = w->deserter;
-    w->deserter = -1;
-    for (int i = 0; i < count && w->deserter < 0; i++)
-        w->deserter = pc_channel_deserter(w->channel, w->call, peers[i]);
-    if (suspect >= 0 && suspect == w->deserter)
-        pc_channel_fail(w->channel, PC_LEFT, suspect, w->call, "");
+    int suspect = w->left_early;
+    w->left_early = -1;
+    for (int i = 0; i < count && w->left_early < 0; i++)
+        w->left_early = pc_monitor_who_left(w->monitor, w->call, peers[i]);
+    if (suspect >= 0 && suspect == w->left_early)
+        pc_monitor_fail(w->monitor, PC_LEFT, suspect, w->call, "");
     if (now < w->next_probe) return;
     w->next_probe = now + fmin(now - w->since, 0.5);
-    for (int i = 0; i < count; i++) pc_channel_probe(w->channel, peers[i]);
+    for (int i = 0; i < count; i++) pc_monitor_probe(w->monitor, peers[i]);
 }
 
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count) {
     double now = pc_now(), waited = now - w->since;
     bool stop = false;
     if (waited > FIRST_PROBE_SECONDS) check_peers(w, peers, peer_count, now);
-    if (w->call_waited + waited > w->timeout && !pc_channel_failed(w->channel))
-        pc_channel_time_out(w->channel, w->call, peers[0]);
+    if (w->call_waited + waited > w->timeout && !pc_monitor_failed(w->monitor))
+        pc_monitor_time_out(w->monitor, w->call, peers[0]);
     if (w->idle && (w->idles_often || now > w->next_idle + IDLE_SECONDS)) {
         w->next_idle = now;
         stop = w->idle();
@@ -53,7 +53,7 @@ int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds,
         w->reported = true;
         stop = w->report(w->context, w->call, peers[0]);
     }
-    if (stop || (waited > FINISHING_SECONDS && pc_channel_failed(w->channel))) {
+    if (stop || (waited > FINISHING_SECONDS && pc_monitor_failed(w->monitor))) {
         pc_wait_end(w);
         return -1;
     }

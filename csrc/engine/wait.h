@@ -11,8 +11,8 @@
 #include "base/platform.h"
 
 typedef struct pc_waiter {
-    pc_channel *channel;
-    uint64_t call, chain; /* of the collective in progress; a call of 0 is a recv */
+    pc_monitor *monitor;
+    uint64_t call, history_hash; /* of the collective in progress; a call of 0 is a recv */
     unsigned spins;       /* polls before the first yield: 0 when ranks outnumber cores */
     double timeout;       /* for the waits of one call together */
     bool in_background;   /* the program wants the core for its own work */
@@ -33,14 +33,14 @@ typedef struct pc_waiter {
 
     unsigned polls;
     double since, next_probe, next_idle;
-    int deserter;
+    int left_early;
     bool reported;
 } pc_waiter;
 
 /* Gives a call its number. */
 static inline void pc_wait_for_call(pc_waiter *w, pc_signature *signature) {
-    w->chain = pc_channel_enter(w->channel, signature);
-    w->call = pc_channel_entered(w->channel);
+    w->history_hash = pc_monitor_enter(w->monitor, signature);
+    w->call = pc_monitor_entered(w->monitor);
     w->call_waited = 0;
 }
 
@@ -64,7 +64,7 @@ static inline bool pc_spin_briefly(pc_waiter *w) {
 }
 
 /* Sleeps until one of `fds` is ready or a moment has passed. `peers` are those awaited. Nonzero
- * means that the channel has failed or that `idle` said to stop. */
+ * means that the monitor has failed or that `idle` said to stop. */
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count);
 
 /* The clock starts with the first yield, so a wait that ends while spinning costs no reading. */

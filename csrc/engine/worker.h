@@ -3,8 +3,8 @@
 #include "engine/executor.h"
 #include "shm/collectives.h"
 
-/* A whole call. A plan of NULL means the board's shortcut. */
-typedef struct pc_errand {
+/* A whole call. A plan of NULL means the slots's shortcut. */
+typedef struct pc_request {
     pc_signature signature;
     bool synchronizes; /* it starts with a barrier */
     const pc_plan *barrier_plan, *plan;
@@ -13,15 +13,15 @@ typedef struct pc_errand {
     double divisor;
     const pc_block *result;
 
-    struct pc_errand *next;
+    struct pc_request *next;
     enum pc_outcome { PC_PENDING, PC_COMPLETED, PC_ABANDONED } outcome;
-} pc_errand;
+} pc_request;
 
-typedef struct pc_runner pc_runner;
+typedef struct pc_worker pc_worker;
 
-/* While it has errands, nothing else may use these three. NULL sets errno. */
-pc_runner *pc_runner_open(pc_waiter *waiter, pc_executor *executor, pc_board *board);
-void pc_runner_close(pc_runner *r); /* once it has no errands */
+/* While it has requests, nothing else may use these three. NULL sets errno. */
+pc_worker *pc_worker_open(pc_waiter *waiter, pc_executor *executor, pc_slots *slots);
+void pc_worker_close(pc_worker *r); /* once it has no requests */
 
-void pc_runner_hand(pc_runner *r, pc_errand *errand);
-enum pc_outcome pc_runner_await(pc_runner *r, pc_errand *errand, double seconds);
+void pc_worker_hand(pc_worker *r, pc_request *request);
+enum pc_outcome pc_worker_await(pc_worker *r, pc_request *request, double seconds);

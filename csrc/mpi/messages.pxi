@@ -8,7 +8,7 @@ cdef object BOTTOM = MPI.BOTTOM
 
 
 @cython.final
-cdef class Layout:
+cdef class DatatypeInfo:
     cdef object datatype
     cdef Py_ssize_t size, extent  # of one entry: its data, and the distance to the next
     cdef bint dense  # entries are their data, end to end
@@ -24,14 +24,14 @@ cdef dict PREDEFINED = {}  # by handle, since datatypes are unhashable
 cdef list BY_TYPE_NUMBER = [None] * (cnp.NPY_CLONGDOUBLE + 1)
 
 
-cdef Layout layout_of(datatype):
+cdef DatatypeInfo layout_of(datatype):
     if not isinstance(datatype, Datatype):
         datatype = Datatype.fromcode(datatype)
     layout = PREDEFINED.get(datatype.handle)
     if layout is None:
-        layout = Layout(datatype)
+        layout = DatatypeInfo(datatype)
         if datatype.is_named:  # the handle of any other may be freed and used again
-            PREDEFINED[datatype.handle] = layout = Layout(Datatype(datatype))
+            PREDEFINED[datatype.handle] = layout = DatatypeInfo(Datatype(datatype))
     return layout
 
 
@@ -47,7 +47,7 @@ cdef class Message:
 
     cdef char *address
     cdef Py_ssize_t length  # in bytes
-    cdef Layout layout
+    cdef DatatypeInfo layout
     cdef bint direct  # we can use its memory as it is; else MPI copies it for us
     cdef Py_ssize_t count  # entries in a block, unless there are `counts`
     cdef list counts, displacements

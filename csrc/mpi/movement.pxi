@@ -18,14 +18,14 @@ cdef bint would_clobber(Round round, int block, const char *target) noexcept:
     for given in range(0 if gives_all else own, round.count if gives_all else own + 1):
         source = round.blocks[given].source
         if source and (given != block or source != target) and overlap(
-                source, round.notes[given].size, target, round.notes[block].size):
+                source, round.headers[given].size, target, round.headers[block].size):
             return True
     return False
 
 
 cdef object take_block(Round round, int block, Message m, int index):
     """Returns None, or the array that the block goes to on its way to `m`."""
-    cdef Py_ssize_t size = round.notes[block].size
+    cdef Py_ssize_t size = round.headers[block].size
     if not size or (m.direct and size <= m.size_of(index) and not would_clobber(round, block, m.start_of(index))):
         round.take(block, m.start_of(index))
         return None
@@ -63,7 +63,7 @@ cdef bint broadcast(comm, buf, int root) except -1:
     if path.rank == root:
         give_block(round, 0, m, 0)
         round.blocks.out = <char *>round.blocks.source  # which spares it a copy of its own
-    round.exchange_notes(PC_BROADCAST)
+    round.exchange_headers(PC_BROADCAST)
     data = None if path.rank == root else take_block(round, 0, m, 0)
     round.exchange_blocks(PC_BROADCAST, (m, data))
     if data is not None:
@@ -89,7 +89,7 @@ cdef bint scatter(comm, sendbuf, recvbuf, int root, bint vector) except -1:
     for rank in range(path.size if path.rank == root else 0):
         if rank != root or recv is not None:
             give_block(round, rank, send, rank)
-    round.exchange_notes(PC_SCATTER)
+    round.exchange_headers(PC_SCATTER)
     data = None if recv is None else take_block(round, path.rank, recv, 0)
     round.exchange_blocks(PC_SCATTER, (send, recv, data))
     if data is not None:
@@ -117,7 +117,7 @@ cdef bint collect(comm, int collective, sendbuf, recvbuf, int root, bint vector)
         give_block(round, path.rank, send, 0)
     elif collective == PC_ALLGATHER:
         give_block(round, path.rank, recv, path.rank)
-    round.exchange_notes(collective)
+    round.exchange_headers(collective)
     for rank in range(0 if recv is None else path.size):
         if rank != path.rank or send is not None:
             data = take_block(round, rank, recv, rank)

@@ -22,9 +22,9 @@ cdef list exchange(Path path, int name, int collective, int root, list given):
             round.give(first + block, NULL, NO_BLOCK)
         else:
             round.give(first + block, PyBytes_AsString(data), PyBytes_Size(data))
-    round.exchange_notes(name)
+    round.exchange_headers(name)
     for block in range(round.count):
-        if round.notes[block].size == NO_BLOCK:
+        if round.headers[block].size == NO_BLOCK:
             return None
     for block in range(round.count):
         if collective == PC_SCATTER and block != path.rank or collective == PC_GATHER and path.rank != root:
@@ -33,7 +33,7 @@ cdef list exchange(Path path, int name, int collective, int root, list given):
             data = given[block - first]
             round.blocks[block].out = <char *>round.blocks[block].source
         else:
-            data = PyBytes_FromStringAndSize(NULL, round.notes[block].size)
+            data = PyBytes_FromStringAndSize(NULL, round.headers[block].size)
             round.take(block, PyBytes_AsString(data))
         received.append(data)
     round.exchange_blocks(name, (given, received))

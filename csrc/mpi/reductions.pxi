@@ -8,7 +8,7 @@ cdef inline bint is_usable(Message m) noexcept:
     return m.direct and <size_t>m.address % min(m.layout.size, 16) == 0
 
 
-cdef inline int code_for(Path path, comm, int collective, op, int root, Layout layout) except -1:
+cdef inline int code_for(Path path, comm, int collective, op, int root, DatatypeInfo layout) except -1:
     """The op's code, or 0 if the call is MPI's."""
     if not path.takes(comm):
         return 0

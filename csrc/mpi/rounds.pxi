@@ -1,42 +1,42 @@
-# A round moves blocks of bytes whose sizes only their senders know: first a note for each, then
-# the blocks that were too long to ride in their notes.
+# A round moves blocks of bytes whose sizes only their senders know: first a header for each, then
+# the blocks that were too long to ride in their headers.
 
 cdef enum:
-    NOTE_BYTES = 40  # a note then shares its cache line with the board's stamp
+    HEADER_BYTES = 40  # a header then shares its cache line with the slots's sequence
     NO_BLOCK = -1
 
-cdef struct Note:
+cdef struct Header:
     Py_ssize_t size
-    char data[NOTE_BYTES]
+    char data[HEADER_BYTES]
 
 
 @cython.final
 @cython.freelist(4)
 @cython.no_gc
 cdef class Round:
-    """Senders `give`, all `exchange_notes`, receivers `take`, and all `exchange_blocks`."""
+    """Senders `give`, all `exchange_headers`, receivers `take`, and all `exchange_blocks`."""
 
     cdef Path path
     cdef int collective, root, count
     cdef pc_block *blocks
-    cdef Note *notes
+    cdef Header *headers
     cdef list kept  # copies that were made to be given
 
     def __cinit__(self, Path path, int collective, int root):
         self.path, self.collective, self.root = path, collective, root
         self.count = 1 if collective == PC_BROADCAST else path.size
-        self.blocks = <pc_block *>calloc(self.count, 2 * sizeof(pc_block) + sizeof(Note))
+        self.blocks = <pc_block *>calloc(self.count, 2 * sizeof(pc_block) + sizeof(Header))
         if not self.blocks:
             raise MemoryError
-        self.notes = <Note *>(self.blocks + 2 * self.count)
+        self.headers = <Header *>(self.blocks + 2 * self.count)
 
     def __dealloc__(self):
         free(self.blocks)
 
     cdef inline void give(self, int block, const char *data, Py_ssize_t size) noexcept:
-        self.blocks[block].source, self.notes[block].size = data, size
-        if 0 < size <= NOTE_BYTES:
-            memcpy(self.notes[block].data, data, size)
+        self.blocks[block].source, self.headers[block].size = data, size
+        if 0 < size <= HEADER_BYTES:
+            memcpy(self.headers[block].data, data, size)
 
     cdef int keep(self, owner) except -1:
         if self.kept is None:
@@ -44,27 +44,27 @@ cdef class Round:
         self.kept.append(owner)
         return 0
 
-    cdef int exchange_notes(self, int name) except -1:
+    cdef int exchange_headers(self, int name) except -1:
         cdef pc_block *blocks = self.blocks + self.count
-        cdef char *notes = <char *>self.notes
+        cdef char *headers = <char *>self.headers
         if self.collective in (PC_BROADCAST, PC_SCATTER):
-            blocks[0] = pc_block(notes, notes, self.count * sizeof(Note), 0)
+            blocks[0] = pc_block(headers, headers, self.count * sizeof(Header), 0)
             return self.path.run(name, PC_BROADCAST, 0, self.root, 0, blocks)
         for rank in range(self.count):
-            blocks[rank] = pc_block(notes + rank * sizeof(Note), notes + rank * sizeof(Note), sizeof(Note), 0)
+            blocks[rank] = pc_block(headers + rank * sizeof(Header), headers + rank * sizeof(Header), sizeof(Header), 0)
         return self.path.run(name, PC_ALLGATHER, 0, self.root, 0, blocks)
 
     cdef inline void take(self, int block, char *target) noexcept:
         self.blocks[block].out = target
-        if 0 < self.notes[block].size <= NOTE_BYTES:
-            memcpy(target, self.notes[block].data, self.notes[block].size)
+        if 0 < self.headers[block].size <= HEADER_BYTES:
+            memcpy(target, self.headers[block].data, self.headers[block].size)
 
     cdef int exchange_blocks(self, int name, memory) except -1:
         """`memory` owns what is given and taken: after a failure, peers may still be using it."""
         cdef bint needed = False
         for block in range(self.count):
-            if self.notes[block].size > NOTE_BYTES:
-                self.blocks[block].size, needed = self.notes[block].size, True
+            if self.headers[block].size > HEADER_BYTES:
+                self.blocks[block].size, needed = self.headers[block].size, True
         if needed:
             self.path.run(name, self.collective, 0, self.root, 0, self.blocks, (self.kept, memory))
         self.path.calls += 1

@@ -44,9 +44,9 @@ enum { TIMED_EVERY = 3, TRIAL_EVERY = 53 };
 #define READERS_TOLL 1.5f /* streamed data is slower to read, so it must win by this much */
 #define MOST_RISE 1.3f    /* of an estimate in one sample, which may have been interrupted */
 
-void pc_pen_write_long(pc_pen *pen, char *to, const char *from, size_t size) {
-    float *costs = pen->seconds_a_byte;
-    bool trial = pen->copies++ % TRIAL_EVERY == 0, timed = trial || pen->copies % TIMED_EVERY == 0;
+void pc_tuned_copy_long(pc_copy_tuner *tuner, char *to, const char *from, size_t size) {
+    float *costs = tuner->seconds_a_byte;
+    bool trial = tuner->copies++ % TRIAL_EVERY == 0, timed = trial || tuner->copies % TIMED_EVERY == 0;
     bool streams = (costs[false] > READERS_TOLL * costs[true]) != trial;
     double start = timed ? pc_now() : 0;
     if (streams) pc_stream(to, from, size);
@@ -60,6 +60,6 @@ void pc_pen_write_long(pc_pen *pen, char *to, const char *from, size_t size) {
 
 void pc_copy_long(char *to, const char *from, size_t size) { memcpy(to, from, size); }
 void pc_stream(char *to, const char *from, size_t size) { memcpy(to, from, size); }
-void pc_pen_write_long(pc_pen *pen, char *to, const char *from, size_t size) { memcpy(to, from, size); }
+void pc_tuned_copy_long(pc_copy_tuner *tuner, char *to, const char *from, size_t size) { memcpy(to, from, size); }
 
 #endif

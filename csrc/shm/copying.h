@@ -24,14 +24,14 @@ void pc_stream(char *to, const char *from, size_t size);
 typedef struct {
     float seconds_a_byte[2]; /* by whether it streamed; 0 until measured */
     unsigned copies;
-} pc_pen;
+} pc_copy_tuner;
 
-#define PC_PEN_BYTES ((size_t)4 << 10)
+#define PC_TUNED_BYTES ((size_t)4 << 10)
 
-void pc_pen_write_long(pc_pen *pen, char *to, const char *from, size_t size);
+void pc_tuned_copy_long(pc_copy_tuner *tuner, char *to, const char *from, size_t size);
 
 /* Copies to memory that another rank will read next. */
-static inline void pc_pen_write(pc_pen *pen, char *to, const char *from, size_t size) {
-    if (size >= PC_PEN_BYTES) pc_pen_write_long(pen, to, from, size);
+static inline void pc_tuned_copy(pc_copy_tuner *tuner, char *to, const char *from, size_t size) {
+    if (size >= PC_TUNED_BYTES) pc_tuned_copy_long(tuner, to, from, size);
     else pc_copy(to, from, size);
 }

@@ -7,29 +7,29 @@
 #define CHUNK ((size_t)4 << 10) /* stays in the first-level cache from the fold to the copies */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pc_region *regions;
+static pc_window *windows;
 
 static void take_lock(void) { pthread_mutex_lock(&lock); }
 static void drop_lock(void) { pthread_mutex_unlock(&lock); }
 static void guard_forks(void) { pthread_atfork(take_lock, drop_lock, drop_lock); }
 
-void pc_region_add(pc_region *region) {
+void pc_window_add(pc_window *window) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, guard_forks);
     take_lock();
-    if ((region->next = regions)) regions->link = &region->next;
-    *(region->link = &regions) = region;
+    if ((window->next = windows)) windows->link = &window->next;
+    *(window->link = &windows) = window;
     drop_lock();
 }
 
-void pc_region_remove(pc_region *region) {
+void pc_window_remove(pc_window *window) {
     take_lock();
-    if ((*region->link = region->next)) region->next->link = region->link;
+    if ((*window->link = window->next)) window->next->link = window->link;
     drop_lock();
 }
 
 typedef struct {
-    uint64_t region; /* 0 for private memory */
+    uint64_t window; /* 0 for private memory */
     size_t offset;
 } place;
 
@@ -37,26 +37,26 @@ typedef struct {
     place in, out;
 } places;
 
-static pc_region *find(const char *data) {
-    pc_region *r = regions;
+static pc_window *find(const char *data) {
+    pc_window *r = windows;
     while (r && (uintptr_t)data - (uintptr_t)r->memory >= r->size) r = r->next;
     return r;
 }
 
 static place locate(const char *data) {
     take_lock();
-    const pc_region *r = find(data);
+    const pc_window *r = find(data);
     place found = r ? (place){r->id, (size_t)(data - r->memory)} : (place){0, 0};
     drop_lock();
     return found;
 }
 
-static const places *places_of(pc_board *b, uint64_t step, int rank) {
-    return (const places *)pc_slot_data(pc_board_slot(b, step, rank), sizeof(places));
+static const places *places_of(pc_slots *b, uint64_t step, int rank) {
+    return (const places *)pc_slot_data(pc_slot_of(b, step, rank), sizeof(places));
 }
 
 /* Folds the bytes from `start` to `end` of all ranks' inputs, and delivers them. */
-static int fold_range(pc_board *b, pc_waiter *w, const pc_task *task, uint64_t step, size_t start, size_t end) {
+static int fold_range(pc_slots *b, pc_waiter *w, const pc_task *task, uint64_t step, size_t start, size_t end) {
     const places *ours = places_of(b, step, b->rank);
     char *inputs = (char *)task->blocks->in - ours->in.offset;
     char *home = task->collective == PC_REDUCE_SCATTER ? task->blocks[b->rank].out
@@ -64,7 +64,7 @@ static int fold_range(pc_board *b, pc_waiter *w, const pc_task *task, uint64_t s
                                                        : task->blocks->out + start;
     for (size_t at = start; at < end; at += CHUNK, home += CHUNK) {
         size_t size = pc_min(end - at, CHUNK);
-        if (pc_channel_failed(w->channel)) return -1; /* the others may have gone on without us */
+        if (pc_monitor_failed(w->monitor)) return -1; /* the others may have gone on without us */
         const char *sum = inputs + places_of(b, step, 0)->in.offset + at;
         for (int rank = 1; rank < b->size; rank++) {
             char *into = rank == b->size - 1 ? home : b->spare;
@@ -77,22 +77,22 @@ static int fold_range(pc_board *b, pc_waiter *w, const pc_task *task, uint64_t s
     return 0;
 }
 
-static int agree_and_fold(pc_board *b, pc_waiter *w, const pc_task *task) {
+static int agree_and_fold(pc_slots *b, pc_waiter *w, const pc_task *task) {
     uint64_t step = b->finished;
-    places *ours = (places *)pc_board_claim(b, w, step, sizeof *ours);
+    places *ours = (places *)pc_slots_claim(b, w, step, sizeof *ours);
     if (!ours) return -1;
     *ours = (places){locate(task->blocks->in), locate(task->blocks->out)};
-    pc_board_post(b, w, step, sizeof *ours);
-    bool usable = ours->in.region != 0;
+    pc_slots_publish(b, w, step, sizeof *ours);
+    bool usable = ours->in.window != 0;
     for (int rank = 0; rank < b->size; rank++) {
-        const places *theirs = (const places *)pc_board_read(b, w, step, rank, sizeof *ours);
+        const places *theirs = (const places *)pc_slots_read(b, w, step, rank, sizeof *ours);
         if (!theirs) return -1;
-        usable &= theirs->in.region == ours->in.region;
-        if (task->collective == PC_ALLREDUCE) usable &= ours->out.region && theirs->out.region == ours->out.region;
-        if (task->collective == PC_REDUCE && rank == task->root) usable &= theirs->out.region == ours->in.region;
+        usable &= theirs->in.window == ours->in.window;
+        if (task->collective == PC_ALLREDUCE) usable &= ours->out.window && theirs->out.window == ours->out.window;
+        if (task->collective == PC_REDUCE && rank == task->root) usable &= theirs->out.window == ours->in.window;
     }
     if (!usable) {
-        pc_board_finish(b, step);
+        pc_slots_finish(b, step);
         return PC_DECLINED;
     }
 
@@ -107,19 +107,19 @@ static int agree_and_fold(pc_board *b, pc_waiter *w, const pc_task *task) {
     size_t moved = (end - start) * others * (task->collective == PC_ALLREDUCE ? 2 : 1);
     w->bytes_sent += moved;
     w->bytes_received += moved;
-    pc_board_finish(b, step);
-    return pc_board_conclude(b, w, true);
+    pc_slots_finish(b, step);
+    return pc_slots_conclude(b, w, true);
 }
 
 /* A rank that was stopped may wake, and write its share, when the others have long gone on. So `out`
- * moves to private pages at the same address, and its region is not offered again. */
+ * moves to private pages at the same address, and its window is not offered again. */
 static void put_out_of_reach(const pc_block *block) {
     uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
     char *start = block->out - (uintptr_t)block->out % page;
     size_t size = pc_round_up((size_t)(block->out - start) + block->size, page), stride = 1 << 20;
     char *copy = malloc(stride);
     take_lock();
-    pc_region *r = find(block->out);
+    pc_window *r = find(block->out);
     if (r) r->id = 0;
     for (size_t at = 0; r && copy && at < size; at += stride) {
         size_t part = pc_min(size - at, stride);
@@ -131,7 +131,7 @@ static void put_out_of_reach(const pc_block *block) {
     free(copy);
 }
 
-int pc_fold_regions(pc_board *b, pc_waiter *w, const pc_task *task) {
+int pc_reduce_windows(pc_slots *b, pc_waiter *w, const pc_task *task) {
     int status = agree_and_fold(b, w, task);
     if (status >= 0) return status;
     atomic_store(&b->columns[b->rank].withdrawn, true);

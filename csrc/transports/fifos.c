@@ -14,36 +14,36 @@ typedef struct {
     uint64_t known_read; /* the writer's last look at `read`, which saves most cache misses */
     _Alignas(PC_LINE) _Atomic uint64_t read;
     _Alignas(PC_LINE) char data[];
-} ring;
+} fifo;
 
 typedef struct {
-    pc_link link;
+    pc_transport transport;
     char *memory;
     size_t capacity;
     int local_rank, local_size, local_ranks[];
-} rings;
+} fifos;
 
-static size_t ring_count(int local_size) { return 2 * (size_t)local_size * (size_t)(local_size - 1); }
+static size_t fifo_count(int local_size) { return 2 * (size_t)local_size * (size_t)(local_size - 1); }
 
-/* The number of rings grows as the square of the ranks, so they shrink to stay near 16 MiB in all. */
+/* The number of fifos grows as the square of the ranks, so they shrink to stay near 16 MiB in all. */
 static size_t capacity_for(int local_size) {
     size_t capacity = 1 << 18;
-    while (capacity > 1 << 11 && capacity * ring_count(local_size) > 1 << 24) capacity /= 2;
+    while (capacity > 1 << 11 && capacity * fifo_count(local_size) > 1 << 24) capacity /= 2;
     return capacity;
 }
 
-size_t pc_rings_size(int local_size) {
-    return ring_count(local_size) * (sizeof(ring) + capacity_for(local_size));
+size_t pc_fifos_size(int local_size) {
+    return fifo_count(local_size) * (sizeof(fifo) + capacity_for(local_size));
 }
 
-static ring *ring_for(const rings *all, const pc_message *m) {
+static fifo *fifo_for(const fifos *all, const pc_message *m) {
     int peer = all->local_ranks[m->peer];
     int from = m->sending ? all->local_rank : peer, to = m->sending ? peer : all->local_rank;
-    size_t index = 2 * (size_t)(from * (all->local_size - 1) + to - (to > from)) + (size_t)m->lane;
-    return (ring *)(all->memory + index * (sizeof(ring) + all->capacity));
+    size_t index = 2 * (size_t)(from * (all->local_size - 1) + to - (to > from)) + (size_t)m->channel;
+    return (fifo *)(all->memory + index * (sizeof(fifo) + all->capacity));
 }
 
-static void copy(ring *r, size_t capacity, pc_message *m, uint64_t position, size_t size) {
+static void copy(fifo *r, size_t capacity, pc_message *m, uint64_t position, size_t size) {
     while (size) {
         size_t at = position & (capacity - 1);
         size_t part = pc_min(pc_min(size, m->spans->iov_len), capacity - at);
@@ -55,10 +55,10 @@ static void copy(ring *r, size_t capacity, pc_message *m, uint64_t position, siz
     }
 }
 
-/* A quarter of the ring is published at a time, so that both ends copy at once. */
-static void move(pc_link *link, pc_message *m) {
-    rings *all = (rings *)link;
-    ring *r = ring_for(all, m);
+/* A quarter of the fifo is published at a time, so that both ends copy at once. */
+static void move(pc_transport *transport, pc_message *m) {
+    fifos *all = (fifos *)transport;
+    fifo *r = fifo_for(all, m);
     size_t capacity = all->capacity;
     _Atomic uint64_t *own = m->sending ? &r->written : &r->read;
     for (int quarter = 0; quarter < 4 && m->moved < m->total; quarter++) {
@@ -77,19 +77,19 @@ static void move(pc_link *link, pc_message *m) {
     }
 }
 
-static size_t arrived(pc_link *link, int peer) {
-    ring *r = ring_for((rings *)link, &(pc_message){.peer = peer, .lane = PC_MAIL_LANE});
+static size_t arrived(pc_transport *transport, int peer) {
+    fifo *r = fifo_for((fifos *)transport, &(pc_message){.peer = peer, .channel = PC_P2P_CHANNEL});
     return atomic_load_explicit(&r->written, memory_order_acquire) -
            atomic_load_explicit(&r->read, memory_order_relaxed);
 }
 
-static void close_rings(pc_link *link) { free(link); }
+static void close_fifos(pc_transport *transport) { free(transport); }
 
-pc_link *pc_rings_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size) {
-    rings *all = malloc(sizeof *all + (size_t)size * sizeof(int));
+pc_transport *pc_fifos_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size) {
+    fifos *all = malloc(sizeof *all + (size_t)size * sizeof(int));
     if (!all) return NULL;
-    *all = (rings){{.move = move, .close = close_rings, .arrived = arrived},
+    *all = (fifos){{.move = move, .close = close_fifos, .arrived = arrived},
                    memory, capacity_for(local_size), local_rank, local_size};
     memcpy(all->local_ranks, local_ranks, (size_t)size * sizeof(int));
-    return &all->link;
+    return &all->transport;
 }

@@ -26,7 +26,7 @@ typedef struct {
 static bool post(pc_mpi *mpi, pc_message *m, void *data, size_t size, bool body, pc_mpi_handle *request) {
     *request = 0;
     int error = (m->sending ? mpi->isend : mpi->irecv)(data, (int)size, mpi->byte, m->peer / mpi->threads,
-                                                       mpi->first_tag + 2 * m->lane + body, mpi->comm, request);
+                                                       mpi->first_tag + 2 * m->channel + body, mpi->comm, request);
     if (error) m->error = error;
     return !error;
 }
@@ -38,9 +38,9 @@ static bool is_done(pc_mpi *mpi, pc_message *m, pc_mpi_handle *request) {
 }
 
 /* MPI's codes are positive, so an error of our own is a negated errno. */
-static void describe(pc_link *link, int error, char text[PC_ERROR_BYTES]) {
+static void describe(pc_transport *transport, int error, char text[PC_ERROR_BYTES]) {
     if (error < 0) snprintf(text, PC_ERROR_BYTES, "%s", strerror(-error));
-    else if (((pc_mpi *)link)->error_string(error, text, &(int){0})) snprintf(text, PC_ERROR_BYTES, "MPI error %d", error);
+    else if (((pc_mpi *)transport)->error_string(error, text, &(int){0})) snprintf(text, PC_ERROR_BYTES, "MPI error %d", error);
 }
 
 static void copy_spans(pc_message *m, char *flat, size_t size) {
@@ -76,8 +76,8 @@ static void finish(pc_message *m) {
     m->state = NULL;
 }
 
-static void move(pc_link *link, pc_message *m) {
-    pc_mpi *mpi = (pc_mpi *)link;
+static void move(pc_transport *transport, pc_message *m) {
+    pc_mpi *mpi = (pc_mpi *)transport;
     if (!m->state) start(mpi, m);
     if (m->error) return;
     transfer *t = m->state;
@@ -100,16 +100,16 @@ static void move(pc_link *link, pc_message *m) {
     finish(m);
 }
 
-/* An error counts as a letter, so that the receive meets it and reports it. */
-static size_t arrived(pc_link *link, int peer) {
-    pc_mpi *mpi = (pc_mpi *)link;
+/* An error counts as a message, so that the receive meets it and reports it. */
+static size_t arrived(pc_transport *transport, int peer) {
+    pc_mpi *mpi = (pc_mpi *)transport;
     int found = 0;
-    return mpi->iprobe(peer / mpi->threads, mpi->first_tag + 2 * PC_MAIL_LANE, mpi->comm, &found, &(status){0}) || found;
+    return mpi->iprobe(peer / mpi->threads, mpi->first_tag + 2 * PC_P2P_CHANNEL, mpi->comm, &found, &(status){0}) || found;
 }
 
 /* The transfer is never freed, as MPI may go on using it. It no longer lets a send be cancelled. */
-static void abandon(pc_link *link, pc_message *m) {
-    pc_mpi *mpi = (pc_mpi *)link;
+static void abandon(pc_transport *transport, pc_message *m) {
+    pc_mpi *mpi = (pc_mpi *)transport;
     transfer *t = m->state;
     if (!t) return;
     mpi->has_abandoned = true;
@@ -127,7 +127,7 @@ void pc_mpi_open(pc_mpi *mpi, const uintptr_t *functions, pc_mpi_handle comm, pc
         {.move = move, .arrived = arrived, .describe = describe, .abandon = abandon},
         (pc_mpi_post)functions[0], (pc_mpi_post)functions[1], (void *)functions[2], (void *)functions[3],
         (void *)functions[4], (void *)functions[5], comm, byte,
-        /* MPI reuses a freed communicator's context, with any letters that nobody received. */
+        /* MPI reuses a freed communicator's context, with any messages that nobody received. */
         .first_tag = (int)(identity % 8000 * 4), .threads = threads,
     };
 }

@@ -11,7 +11,7 @@ typedef int (*pc_mpi_post)(void *data, int count, pc_mpi_handle type, int peer, 
                            pc_mpi_handle *request);
 
 typedef struct {
-    pc_link link;
+    pc_transport transport;
     pc_mpi_post isend, irecv;
     int (*test)(pc_mpi_handle *request, int *done, void *status);
     int (*cancel)(pc_mpi_handle *request);

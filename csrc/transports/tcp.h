@@ -3,4 +3,4 @@
 #include "control/monitor.h"
 #include "transports/transport.h"
 
-pc_link *pc_tcp_open(pc_channel *channel, bool loopback);
+pc_transport *pc_tcp_open(pc_monitor *monitor, bool loopback);

@@ -4,50 +4,50 @@
 #include <stdint.h>
 #include <sys/uio.h>
 
-/* Letters (send and recv) have a lane of their own, since they may be received long after
+/* Messages (send and recv) have a channel of their own, since they may be received long after
  * collectives that were called later. */
-enum pc_lane { PC_COLLECTIVE_LANE, PC_MAIL_LANE };
+enum pc_channel { PC_COLLECTIVE_CHANNEL, PC_P2P_CHANNEL };
 
 typedef struct {
-    uint64_t chain; /* stands for the communicator, the call's number and every signature so far */
+    uint64_t history_hash; /* stands for the communicator, the call's number and every signature so far */
     uint64_t size;
 } pc_header;
 
-/* Only one message for each peer, lane and direction is under way at a time. */
+/* Only one message for each peer, channel and direction is under way at a time. */
 typedef struct {
-    int peer, lane;
+    int peer, channel;
     bool sending;
     pc_header header, expected;
     struct iovec *spans; /* what is left to move; at first the header and then each block */
     int span_count;
     size_t moved, total; /* with the header */
     int error;           /* once the connection is broken: an errno, or a code for `describe` */
-    void *state;         /* the link's own */
+    void *state;         /* the transport's own */
 } pc_message;
 
 #define PC_ERROR_BYTES 1024 /* at least any MPI_MAX_ERROR_STRING */
 
-typedef struct pc_link pc_link;
-struct pc_link {
-    void (*move)(pc_link *link, pc_message *m); /* as much as it can at once */
-    void (*close)(pc_link *link);
-    /* How many bytes of the peer's letters are sure to be here: at least 1 if any is. */
-    size_t (*arrived)(pc_link *link, int peer);
+typedef struct pc_transport pc_transport;
+struct pc_transport {
+    void (*move)(pc_transport *transport, pc_message *m); /* as much as it can at once */
+    void (*close)(pc_transport *transport);
+    /* How many bytes of the peer's messages are sure to be here: at least 1 if any is. */
+    size_t (*arrived)(pc_transport *transport, int peer);
     /* The rest may be NULL. */
-    int (*descriptor)(pc_link *link, const pc_message *m); /* to sleep on, or -1 */
-    bool (*flushed)(pc_link *link, int peer); /* would our letters outlive this process? */
-    void (*describe)(pc_link *link, int error, char text[PC_ERROR_BYTES]); /* as strerror */
-    /* Only for a link that goes on using a message's memory between calls of `move`. */
-    void (*abandon)(pc_link *link, pc_message *m);
+    int (*descriptor)(pc_transport *transport, const pc_message *m); /* to sleep on, or -1 */
+    bool (*flushed)(pc_transport *transport, int peer); /* would our messages outlive this process? */
+    void (*describe)(pc_transport *transport, int error, char text[PC_ERROR_BYTES]); /* as strerror */
+    /* Only for a transport that goes on using a message's memory between calls of `move`. */
+    void (*abandon)(pc_transport *transport, pc_message *m);
 };
 
 /* `spans` has the blocks from index 1 on. */
-static inline void pc_message_start(pc_message *m, int peer, int lane, bool sending, uint64_t chain,
+static inline void pc_message_start(pc_message *m, int peer, int channel, bool sending, uint64_t history_hash,
                                     struct iovec *spans, int span_count) {
     size_t size = 0;
     for (int i = 1; i < span_count; i++) size += spans[i].iov_len;
-    pc_header header = {chain, size};
-    *m = (pc_message){peer, lane, sending, header, header, spans, span_count, 0,
+    pc_header header = {history_hash, size};
+    *m = (pc_message){peer, channel, sending, header, header, spans, span_count, 0,
                       sizeof header + size, 0, 0};
     spans[0] = (struct iovec){&m->header, sizeof header};
 }
@@ -63,5 +63,5 @@ static inline void pc_message_advance(pc_message *m, size_t size) {
 
 static inline bool pc_message_is_foreign(const pc_message *m) {
     return m->moved >= sizeof m->header &&
-           (m->header.chain != m->expected.chain || m->header.size != m->expected.size);
+           (m->header.history_hash != m->expected.history_hash || m->header.size != m->expected.size);
 }

@@ -30,7 +30,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from pycollective._core.codes import Bundle
 from pycollective._values import attributes
-from pycollective._values.devices import Ticket
+from pycollective._values.devices import DeviceHeader
 from pycollective._values.libraries import LIBRARIES, library_for
 from pycollective._values.sparse import Sparse
 
@@ -50,7 +50,7 @@ cdef enum:
     BIG_INT, COMPLEX, BYTES, BYTEARRAY, RANGE, SLICE, ARRAY, OBJECT_ARRAY, SCALAR, SPARSE, PICKLE
     WORDS  # a long list of short ASCII strs, such as a vocabulary: their lengths, then their text
     FOREIGN  # an array, and the code of the library that it belongs to
-    TICKET
+    DEVICE_HEADER
     BUFFER  # of a pickle
     LONG_ATOM  # a str or bytes, in a list so that it can be shared
     SHARED  # follows a description and its number
@@ -264,8 +264,8 @@ cdef class Encoder:
             return self.lower_all([x.start, x.stop, x.step], depth + 1, RANGE if kind is range else SLICE)
         if kind is Sparse:
             return self.lower_all([x.indices, x.values], depth, SPARSE)
-        if kind is Ticket:
-            return self.lower_all([np.empty(0, x.dtype), x.shape, x.longest], depth, TICKET)
+        if kind is DeviceHeader:
+            return self.lower_all([np.empty(0, x.dtype), x.shape, x.longest], depth, DEVICE_HEADER)
         library = library_for(kind)
         if library is not None and library.is_plain(x):
             return self.lower_array(x, library.to_host(x), depth, library.code)
@@ -452,8 +452,8 @@ cdef class Decoder:
             return np.fromiter(items, object, len(items)).reshape(shape)
         if tag == FOREIGN:
             return LIBRARIES[items[1]].from_host(items[0])
-        if tag == TICKET:
-            return Ticket(items[0].dtype, items[1], items[2])
+        if tag == DEVICE_HEADER:
+            return DeviceHeader(items[0].dtype, items[1], items[2])
         if tag == PICKLE:
             return self.lift_by_pickle(items)
         return {COMPLEX: complex, RANGE: range, SLICE: slice, SPARSE: Sparse}[tag](*items)

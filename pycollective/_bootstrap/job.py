@@ -4,9 +4,9 @@ import secrets
 from typing import Any, NamedTuple
 
 from pycollective._bootstrap import cores, network
-from pycollective._bootstrap.bootstrap import Meeting
+from pycollective._bootstrap.bootstrap import Bootstrap
 from pycollective._bootstrap.settings import Settings
-from pycollective._core import Node
+from pycollective._core import Endpoint
 from pycollective._errors import MismatchError
 from pycollective._version import VERSION
 
@@ -14,7 +14,7 @@ SPINS = 400  # polls before a wait first yields its core: about 10 µs
 
 
 class Job(NamedTuple):
-    node: Node
+    endpoint: Endpoint
     settings: Settings
     identity: int
     hosts: list[int]  # by rank, the lowest rank on its host
@@ -26,23 +26,23 @@ class Job(NamedTuple):
     supervised: bool = False  # its ranks are those of one of our launchers
 
 
-def _agree(cards: list[dict[str, Any]], field: str, label: str) -> None:
-    for rank, card in enumerate(cards):
-        if card[field] != cards[0][field]:
+def _agree(infos: list[dict[str, Any]], field: str, label: str) -> None:
+    for rank, info in enumerate(infos):
+        if info[field] != infos[0][field]:
             raise MismatchError(
-                f"Rank 0 has {label}{cards[0][field]!r}, but rank {rank} has "
-                f"{label}{card[field]!r}. Every rank needs the same.",
+                f"Rank 0 has {label}{infos[0][field]!r}, but rank {rank} has "
+                f"{label}{info[field]!r}. Every rank needs the same.",
                 [0, rank],
             )
 
 
-def join(node: Node, meeting: Meeting, settings: Settings, threads: int = 1) -> Job:
+def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: int = 1) -> Job:
     """After it the ranks must meet once more before any dials another."""
     name = b""
-    if node.size > 1:
+    if endpoint.size > 1:
         listener, name = network.listen_locally()
-        node.listen(listener)
-    card = {
+        endpoint.listen(listener)
+    info = {
         "version": VERSION,
         "transport": settings.transport,
         "name": name,
@@ -51,51 +51,53 @@ def join(node: Node, meeting: Meeting, settings: Settings, threads: int = 1) -> 
         "cores": cores.affinity(),
         "interface": network.chosen_interface(),
     }
-    cards = meeting.exchange(card)
-    _agree(cards, "version", "pycollective ")
-    _agree(cards, "transport", "transport=")
-    identity = cards[0]["nonce"]
-    beat = min(1, min(other["silence"] for other in cards) / 4)
-    node.start(identity, beat)
+    infos = bootstrap.exchange(info)
+    _agree(infos, "version", "pycollective ")
+    _agree(infos, "transport", "transport=")
+    identity = infos[0]["nonce"]
+    beat = min(1, min(other["silence"] for other in infos) / 4)
+    endpoint.start(identity, beat)
 
-    reachable = (rank for rank in range(node.rank) if network.is_local(cards[rank]["name"]))
-    hosts = meeting.exchange(next(reachable, node.rank))
-    local = [rank for rank, host in enumerate(hosts) if host == hosts[node.rank]]
-    if settings.transport == "shm" and len(local) < node.size:
+    reachable = (rank for rank in range(endpoint.rank) if network.is_local(infos[rank]["name"]))
+    hosts = bootstrap.exchange(next(reachable, endpoint.rank))
+    local = [rank for rank, host in enumerate(hosts) if host == hosts[endpoint.rank]]
+    if settings.transport == "shm" and len(local) < endpoint.size:
         raise ValueError(
             f"transport='shm' needs all ranks on one host, but they are on {len(set(hosts))}. Use "
             "'auto', which takes shared memory within each host."
         )
 
     addresses: list[str] = []
-    if len(local) < node.size or (settings.transport not in ("auto", "shm") and node.size > 1):
-        addresses = _open_network(node, meeting, hosts, cards[node.rank]["interface"])
+    if len(local) < endpoint.size or (
+        settings.transport not in ("auto", "shm") and endpoint.size > 1
+    ):
+        addresses = _open_network(endpoint, bootstrap, hosts, infos[endpoint.rank]["interface"])
     for rank in local:
-        if rank != node.rank:
-            node.locate(rank, cards[rank]["name"])
+        if rank != endpoint.rank:
+            endpoint.locate(rank, infos[rank]["name"])
 
     # Launchers often bind each rank to one core, so it is the host's ranks together that count.
-    usable = min(len({core for rank in local for core in cards[rank]["cores"]}), cores.quota())
+    usable = min(len({core for rank in local for core in infos[rank]["cores"]}), cores.quota())
     spins = SPINS if len(local) <= usable else 0
-    return Job(node, settings, identity, hosts, spins, beat, addresses, set(), threads)
+    return Job(endpoint, settings, identity, hosts, spins, beat, addresses, set(), threads)
 
 
 def _open_network(
-    node: Node, meeting: Meeting, hosts: list[int], interface: str | None
+    endpoint: Endpoint, bootstrap: Bootstrap, hosts: list[int], interface: str | None
 ) -> list[str]:
     one_host = len(set(hosts)) == 1
-    offered = [] if one_host else meeting.addresses()
+    offered = [] if one_host else bootstrap.addresses()
     if interface and not one_host:
         offered = [interface]
     listener = network.listen(network.LOOPBACK if one_host else interface)
     port = listener.getsockname()[1]
-    node.listen(listener)
-    ports, offers = zip(*meeting.exchange([port, offered]), strict=True)
+    endpoint.listen(listener)
+    ports, offers = zip(*bootstrap.exchange([port, offered]), strict=True)
     if one_host:
-        chosen = [network.LOOPBACK] * node.size
+        chosen = [network.LOOPBACK] * endpoint.size
     else:
-        chosen = network.choose_addresses(offers, hosts, node.rank)
+        chosen = network.choose_addresses(offers, hosts, endpoint.rank)
     for rank, address in enumerate(zip(chosen, ports, strict=True)):
-        node.locate(rank, address)
-        node.locate(rank, address, data=True)
+        endpoint.locate(rank, address)
+        endpoint.locate(rank, address, data=True)
     return offered

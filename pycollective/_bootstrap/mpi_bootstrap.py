@@ -1,4 +1,4 @@
-"""A meeting over an MPI communicator. It works on a duplicate, apart from the program's traffic."""
+"""Bootstraps a job over a duplicate of an MPI communicator, apart from the program's traffic."""
 
 import time
 from typing import TYPE_CHECKING, Any
@@ -16,20 +16,20 @@ if TYPE_CHECKING:
 _unfinished: list[object] = []  # MPI may still write to their buffers
 
 
-class MpiMeeting:
+class MpiBootstrap:
     def __init__(self, comm: "MPI.Intracomm", join_timeout: float) -> None:
         self._join_timeout = join_timeout
         self._others = [rank for rank in range(comm.size) if rank != comm.rank]
         self.comm, request = comm.Idup()
         self._finish(request)
 
-    def exchange(self, card: Any) -> list[Any]:
-        own = np.frombuffer(msgpack.packb(card), np.uint8)
+    def exchange(self, info: Any) -> list[Any]:
+        own = np.frombuffer(msgpack.packb(info), np.uint8)
         own_size, sizes = np.array([own.size]), np.empty(self.comm.size, np.int64)
         self._finish(self.comm.Iallgather(own_size, sizes), own_size, sizes)
-        cards = np.empty(sizes.sum(), np.uint8)
-        self._finish(self.comm.Iallgatherv(own, (cards, sizes.tolist())), own, cards)
-        return [msgpack.unpackb(part) for part in np.split(cards, sizes.cumsum()[:-1])]
+        infos = np.empty(sizes.sum(), np.uint8)
+        self._finish(self.comm.Iallgatherv(own, (infos, sizes.tolist())), own, infos)
+        return [msgpack.unpackb(part) for part in np.split(infos, sizes.cumsum()[:-1])]
 
     def addresses(self) -> list[str]:
         return network.own_addresses()

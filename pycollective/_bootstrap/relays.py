@@ -1,4 +1,4 @@
-"""A rendezvous that deals the cards down a tree: no rank sends them more than FANOUT times.
+"""A rendezvous that deals the infos down a tree: no rank sends them more than FANOUT times.
 
 Rank 0 still collects them, and still deals to any rank that cannot reach its parent.
 """
@@ -23,11 +23,11 @@ def _parent(rank: int) -> int:
 class RelayedRendezvous(Rendezvous):
     def open(self, listener: socket.socket | None) -> None:
         super().open(listener)
-        if self._node.size > FANOUT + 1:
-            (self._link if self._node.rank else self._plan)()
+        if self._endpoint.size > FANOUT + 1:
+            (self._link if self._endpoint.rank else self._plan)()
 
     def _plan(self) -> None:
-        ranks = range(1, self._node.size)
+        ranks = range(1, self._endpoint.size)
         addresses = {rank: self._receive(rank)["address"] for rank in ranks}
         self._renew_deadline()
         for rank in ranks:
@@ -44,14 +44,14 @@ class RelayedRendezvous(Rendezvous):
         self._dealt_to = children[0]
 
     def _link(self) -> None:
-        node, address = self._node, None
+        endpoint, address = self._endpoint, None
         with contextlib.ExitStack() as stack:
-            if node.rank <= _parent(node.size - 1):
+            if endpoint.rank <= _parent(endpoint.size - 1):
                 with contextlib.suppress(OSError):
                     host = network.plain(self._lines[0].getsockname()[0])
                     listener = network.listen(host)
                     port = listener.getsockname()[1]
-                    stack.callback(node.unlisten, node.listen(listener))
+                    stack.callback(endpoint.unlisten, endpoint.listen(listener))
                     address = [host, port]
             self._send({"address": address}, [0])
             offered = self._receive(0)["parent"]
@@ -59,14 +59,14 @@ class RelayedRendezvous(Rendezvous):
             self._send({"linked": bool(offered) and self._reach_parent(offered)}, [0])
             self._dealt_to = self._receive(0)["children"]
             for _ in self._ticks(self._deadline):
-                while taken := node.take(-1, FOR_JOIN, 0, dialed=False):
+                while taken := endpoint.take(-1, FOR_JOIN, 0, dialed=False):
                     self._lines[taken[0]] = socket.socket(fileno=taken[1])
                 if not (missing := [rank for rank in self._dealt_to if rank not in self._lines]):
                     return
             raise self._timed_out(missing)
 
     def _reach_parent(self, address: list[Any]) -> bool:
-        parent = _parent(self._node.rank)
+        parent = _parent(self._endpoint.rank)
         deadline = min(self._deadline, time.monotonic() + DIAL_SECONDS)
         with contextlib.suppress(OSError):
             if line := self._try(parent, (address[0], address[1]), deadline):

@@ -1,4 +1,4 @@
-"""A meeting with no MPI: every rank connects to rank 0, which collects the cards and deals them."""
+"""Bootstraps a job without MPI: rank 0 collects every rank's peer info, and sends it to all."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ import msgpack
 from pycollective import _errors
 from pycollective._bootstrap import network
 from pycollective._bootstrap.launchers import Address
-from pycollective._core import FOR_JOIN, Node
+from pycollective._core import FOR_JOIN, Endpoint
 from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveError, CollectiveTimeout, MismatchError, PeerError
 
@@ -32,28 +32,28 @@ _DIAL_ERRORS = {
 class Rendezvous:
     def __init__(
         self,
-        node: Node,
+        endpoint: Endpoint,
         address: Address,
         join_timeout: float,
         watch: Callable[[], None] = lambda: None,
-        invited: bool = False,
+        already_listening: bool = False,
     ) -> None:
-        """`watch` is called while waiting, and raises to give up. If `invited`, rank 0 was
-        listening before any other rank had its address, so one that finds nobody there is late."""
-        self._watch, self._invited = watch, invited
-        self._node, self._address, self._join_timeout = node, address, join_timeout
+        """`watch` is called while waiting, and raises to give up. `already_listening` says that
+        rank 0 listened before any other rank had its address, so that a refusal is final."""
+        self._watch, self._already_listening = watch, already_listening
+        self._endpoint, self._address, self._join_timeout = endpoint, address, join_timeout
         self._host = address.host
         self._deadline = time.monotonic() + join_timeout
         self._lines: dict[int, socket.socket] = {}
         self._strays: list[socket.socket] = []
-        self._dealer = 0  # who gives this rank the cards
-        self._dealt_to: Iterable[int] = () if node.rank else range(1, node.size)
+        self._dealer = 0  # who gives this rank the infos
+        self._dealt_to: Iterable[int] = () if endpoint.rank else range(1, endpoint.size)
 
     def __enter__(self) -> "Rendezvous":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        rank = self._node.rank
+        rank = self._endpoint.rank
         if error is not None and type(error).__name__ not in _ERRORS:
             cause = f"{type(error).__name__}: {error}"
             error = PeerError(f"rank {rank} failed while joining: {cause}", [rank])
@@ -65,24 +65,24 @@ class Rendezvous:
 
     def open(self, listener: socket.socket | None) -> None:
         """Returns once this rank is connected. Rank 0 may have been handed its listener."""
-        if self._node.rank == 0:
+        if self._endpoint.rank == 0:
             unused = listener is not None and listener.fileno() >= 0
             self._admit_all(listener if listener and unused else self._listen())
         else:
             self._lines[0] = self._dial()
             patience = self._deadline - time.monotonic()
-            self._send({"size": self._node.size, "patience": patience}, [0])
+            self._send({"size": self._endpoint.size, "patience": patience}, [0])
 
-    def exchange(self, card: Any) -> list[Any]:
-        if self._node.rank:
-            self._send({"card": card}, [0])
-            cards: list[Any] = self._receive(self._dealer)["cards"]
+    def exchange(self, info: Any) -> list[Any]:
+        if self._endpoint.rank:
+            self._send({"info": info}, [0])
+            infos: list[Any] = self._receive(self._dealer)["infos"]
         else:
-            cards = [card, *(self._receive(rank)["card"] for rank in range(1, self._node.size))]
+            infos = [info, *(self._receive(rank)["info"] for rank in range(1, self._endpoint.size))]
         if self._dealt_to:
-            self._send({"cards": cards}, self._dealt_to)
+            self._send({"infos": infos}, self._dealt_to)
         self._renew_deadline()
-        return cards
+        return infos
 
     def _renew_deadline(self) -> None:
         self._deadline = time.monotonic() + self._join_timeout
@@ -120,19 +120,19 @@ class Rendezvous:
             ) from error
 
     def _admit_all(self, listener: socket.socket) -> None:
-        node = self._node
-        listening = node.listen(listener)
+        endpoint = self._endpoint
+        listening = endpoint.listen(listener)
         try:
             for _ in self._ticks():
-                while taken := node.take(-1, FOR_JOIN, 0, dialed=False):
+                while taken := endpoint.take(-1, FOR_JOIN, 0, dialed=False):
                     self._admit(taken[0], socket.socket(fileno=taken[1]))
-                missing = [rank for rank in range(1, node.size) if rank not in self._lines]
+                missing = [rank for rank in range(1, endpoint.size) if rank not in self._lines]
                 if not missing:
                     return
                 if time.monotonic() > self._deadline:
                     raise self._timed_out(missing)
         finally:
-            node.unlisten(listening)
+            endpoint.unlisten(listening)
 
     def _admit(self, rank: int, line: socket.socket) -> None:
         if rank in self._lines:
@@ -141,9 +141,9 @@ class Rendezvous:
         self._lines[rank] = line
         greeting = self._receive(rank)
         self._deadline = min(self._deadline, time.monotonic() + greeting["patience"])
-        if greeting["size"] != self._node.size:
+        if greeting["size"] != self._endpoint.size:
             raise MismatchError(
-                f"Rank 0 joined with size={self._node.size}, but rank {rank} with "
+                f"Rank 0 joined with size={self._endpoint.size}, but rank {rank} with "
                 f"size={greeting['size']}.",
                 [0, rank],
             )
@@ -173,7 +173,7 @@ class Rendezvous:
                         raise CollectiveError(message, [0]) from None
                     if reason or not problem.startswith("a process"):
                         problem = f"a process there {reason}" if reason else str(error.strerror)
-            if self._invited and refusals == len(hosts) * len(ports):
+            if self._already_listening and refusals == len(hosts) * len(ports):
                 raise PeerError(
                     f"rank 0 is not listening at {self._address}. It has failed, or its job has "
                     "begun or ended, and a task that is run again cannot rejoin.",
@@ -183,10 +183,10 @@ class Rendezvous:
 
     def _try(self, rank: int, address: tuple[str, int], deadline: float) -> socket.socket | None:
         """A dial that is given up on here may still succeed, and be taken by a later one."""
-        self._node.locate(rank, address)
-        self._node.dial(rank, FOR_JOIN, 0)
+        self._endpoint.locate(rank, address)
+        self._endpoint.dial(rank, FOR_JOIN, 0)
         for _ in self._ticks(deadline):
-            if taken := self._node.take(rank, FOR_JOIN, 0, dialed=True):
+            if taken := self._endpoint.take(rank, FOR_JOIN, 0, dialed=True):
                 return socket.socket(fileno=taken[1])
         return None
 

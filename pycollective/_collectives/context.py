@@ -17,8 +17,8 @@ class Context:
     selector: Selector
     leaders_only: bool  # the ranks are threads, of which one for each process talks to the others
     nccl: Nccl
-    layouts: dict[int, Any] = field(default_factory=dict)  # of dicts, least recently used first
-    layouts_made: int = 0
+    plans: dict[int, Any] = field(default_factory=dict)  # of dicts, least recently used first
+    plans_made: int = 0
 
     def clone(self, x: Any) -> Any:
         """A deep copy, made as a peer would receive it; so this also proves that it can be sent."""
@@ -26,9 +26,9 @@ class Context:
 
     def operands(self, values: Collection[Any], op: str, depth: int) -> tuple[list[Any], bool]:
         """Clones, of which `op` may change each in place; and whether they might share anything."""
-        support: Any = self.engine.support
-        encoded = support.encode(values, depth)
-        clones, entangled = support.decode(encoded), _wire.is_entangled(encoded)
+        callbacks: Any = self.engine.callbacks
+        encoded = callbacks.encode(values, depth)
+        clones, entangled = callbacks.decode(encoded), _wire.is_entangled(encoded)
         return _aliases.separate(clones, op, self.clone) if entangled else clones, entangled
 
     def keeps_result(self, call: Call) -> bool:

@@ -1,4 +1,4 @@
-"""A layout is the part of a dict reduction that depends on the keys alone: which values go where.
+"""A plan is the part of a dict reduction that depends on the keys alone: which values go where.
 Once the ranks have one, only values need travel."""
 
 from typing import Any
@@ -14,7 +14,7 @@ from pycollective._schedules import executor
 from pycollective._values import _columns, _keys, dicts, kind
 
 
-class Layout:
+class DictPlan:
     """Making one is collective. Each key is merged by its owner, so that a rank's work follows the
     size of the result; but two ranks do less by each merging everything."""
 

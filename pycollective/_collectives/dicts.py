@@ -3,7 +3,7 @@
 - a few numbers on every rank ride in the headers, and that is all;
 - arrays under the same keys on every rank are reduced as a tuple is;
 - objects that may share parts, which a result could keep, go along a schedule, all together;
-- anything else goes by a layout, which is kept, so that the same keys are not sent again.
+- anything else goes by a plan, which is kept, so that the same keys are not sent again.
 """
 
 import hashlib
@@ -16,15 +16,15 @@ from pycollective._collectives import elementwise, whole
 from pycollective._collectives.calls import Call
 from pycollective._collectives.context import Context
 from pycollective._collectives.cuda import device
-from pycollective._collectives.dict_plan import Layout
+from pycollective._collectives.dict_plan import DictPlan
 from pycollective._core.codes import ELEMENTWISE_OPS, UNIVERSAL_OPS, Bundle, Op
 from pycollective._values import _aliases, _columns, _keys, attributes, devices, dicts, libraries
 from pycollective._values.dicts import DICTS, Dict
 
 FEW_KEYS = 32
-KEPT_LAYOUTS = 8
-KEPT_KEYS = 1 << 22  # over all ranks and layouts; the latest layout is kept whatever its size
-KEPT_UNUSED_KEYS = 1 << 19  # in layouts that have served only once, beside the latest two
+KEPT_PLANS = 8
+KEPT_KEYS = 1 << 22  # over all ranks and plans; the latest plan is kept whatever its size
+KEPT_UNUSED_KEYS = 1 << 19  # in plans that have served only once, beside the latest two
 
 _WITH_ATTRIBUTES = "+"
 _NUMBER_OPS = ("sum", "prod", "min", "max", "mean", *UNIVERSAL_OPS)
@@ -85,8 +85,8 @@ def _digest(call: Call, items: Dict) -> bytes | None:
         return None
     values = items.values() if types == {np.ndarray} else map(libraries.layout, items.values())
     pairs = zip(items, values, strict=True)
-    layouts = [*places, *((key, str(own.dtype), own.shape) for key, own in pairs)]
-    return hashlib.blake2b(repr(layouts).encode(), digest_size=16).digest()
+    plans = [*places, *((key, str(own.dtype), own.shape) for key, own in pairs)]
+    return hashlib.blake2b(repr(plans).encode(), digest_size=16).digest()
 
 
 def _flavour(x: Dict) -> str:
@@ -139,8 +139,8 @@ def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = Fal
     )
     known = [
         number
-        for number, layout in context.layouts.items()
-        if layout.use == (call.collective, call.root) and _keys.same(layout.own, keys)
+        for number, plan in context.plans.items()
+        if plan.use == (call.collective, call.root) and _keys.same(plan.own, keys)
     ]
     header = own.flavour, len(keys), known, digest, own.together
     headers = engine.allgather(header, True)
@@ -161,9 +161,9 @@ def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = Fal
             result = whole.run(context, call, dict(enumerate(shares)), op)
         else:
             common = set.intersection(*map(set, all_known))
-            layout = _layout(context, call, keys, counts, max(common, default=None))
+            plan = _plan(context, call, keys, counts, max(common, default=None))
             column = _columns.column_of(items) if column is None else column
-            result = layout.reduce(context, call, column, op)
+            result = plan.reduce(context, call, column, op)
     return None if result is None else dicts.filled(empty, result)
 
 
@@ -173,25 +173,25 @@ def _prepare_arrays(context: Context, call: Call, values: list[Any]) -> Callable
     return elementwise.prepare(context, call, [(value, None) for value in values])
 
 
-def _layout(
+def _plan(
     context: Context, call: Call, keys: list[Any], counts: list[int], number: int | None
-) -> Layout:
-    """All ranks make, number and drop their layouts in step."""
-    layouts = context.layouts
+) -> DictPlan:
+    """All ranks make, number and drop their plans in step."""
+    plans = context.plans
     if number is not None:
-        layout: Layout = layouts.pop(number)
+        plan: DictPlan = plans.pop(number)
     else:
-        while layouts and (
-            len(layouts) >= KEPT_LAYOUTS
-            or sum(counts) + sum(old.total for old in layouts.values()) > KEPT_KEYS
+        while plans and (
+            len(plans) >= KEPT_PLANS
+            or sum(counts) + sum(old.total for old in plans.values()) > KEPT_KEYS
         ):
-            del layouts[next(iter(layouts))]
+            del plans[next(iter(plans))]
         # Keys that never return would hold memory, and make each call fault in fresh pages.
-        unused = [number for number, old in layouts.items() if old.uses == 1]
-        while len(unused) > 1 and sum(layouts[n].total for n in unused) > KEPT_UNUSED_KEYS:
-            del layouts[unused.pop(0)]
-        number = context.layouts_made = context.layouts_made + 1
-        layout = Layout(context, call, keys, counts)
-    layouts[number] = layout
-    layout.uses += 1
-    return layout
+        unused = [number for number, old in plans.items() if old.uses == 1]
+        while len(unused) > 1 and sum(plans[n].total for n in unused) > KEPT_UNUSED_KEYS:
+            del plans[unused.pop(0)]
+        number = context.plans_made = context.plans_made + 1
+        plan = DictPlan(context, call, keys, counts)
+    plans[number] = plan
+    plan.uses += 1
+    return plan

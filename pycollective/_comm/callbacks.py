@@ -16,7 +16,7 @@ from pycollective._values.compression import lossless
 from pycollective._values.kind import kind_of
 
 
-class Support:
+class CoreCallbacks:
     report_wait = staticmethod(faults.report_wait)
     fill = staticmethod(out.fill)
     join = staticmethod(out.join)
@@ -27,7 +27,7 @@ class Support:
     on_device = staticmethod(devices.is_array_type)
     library_for = staticmethod(libraries.library_for)
     libraries = libraries.LIBRARIES
-    Ticket = devices.Ticket
+    DeviceHeader = devices.DeviceHeader
 
     def __init__(self, selector: selection.Selector, job: Job, members: list[int]) -> None:
         self._selector, self._job, self._members = selector, job, members

@@ -15,7 +15,7 @@ from pycollective._comm import lifecycle, recovery, shared_arrays, thread_ranks
 from pycollective._comm.faults import users_line
 from pycollective._comm.group import Group, derive_identity
 from pycollective._comm.submit_queue import Future
-from pycollective._core import Core, Errand
+from pycollective._core import BaseCommunicator, Request
 from pycollective._core.codes import COLLECTIVES, Op
 from pycollective._schedules import executor
 from pycollective._transports import mpi
@@ -34,7 +34,7 @@ class Stats(NamedTuple):
     seconds_waiting: float
 
 
-class Communicator(Core):
+class Communicator(BaseCommunicator):
     """A group of ranks that make collective calls together.
 
     Get one from `init`, `from_mpi`, `connect` or `run`. Every rank makes the same collective calls
@@ -90,11 +90,11 @@ class Communicator(Core):
                 raise TypeError(f"items must be a list of {self.size}, not {type(items).__name__}.")
             return [engine.pack(item) for item in tuples.one_for_each_rank(items, self.size, None)]
 
-        parcels = self._or_refuse(prepare)
-        parcels = self._run(
-            Call("alltoall").codes(), [], lambda: executor.transpose(engine, parcels)
+        packed_values = self._or_refuse(prepare)
+        packed_values = self._run(
+            Call("alltoall").codes(), [], lambda: executor.transpose(engine, packed_values)
         )
-        return self._or_refuse(lambda: [engine.unpack(parcel) for parcel in parcels])
+        return self._or_refuse(lambda: [engine.unpack(packed) for packed in packed_values])
 
     def split(self, color: Any, *, key: int | None = None) -> "Communicator | None":
         """A communicator of the ranks that pass an equal `color`, ordered by `key` and then by
@@ -162,9 +162,9 @@ class Communicator(Core):
         run: Callable[[], T] = functools.partial(call, *args, **kwargs)
         name = getattr(call, "__name__", "") if owner is self else ""
         if self._engine.failed or (group.mpi_comm is not None and not mpi.is_thread_safe()):
-            return group.backlog.run_now(run, name)
+            return group.submit_queue.run_now(run, name)
 
-        def start_errand() -> Errand | None:
+        def start_request() -> Request | None:
             if not (bound := calls.bind_reduction(name, args, kwargs)):
                 return None
             collective, x, op, root, out, algorithm = bound
@@ -172,10 +172,10 @@ class Communicator(Core):
                 root = self._parse(collective, calls.op_name(op), root, None, algorithm)[0].root
             except (TypeError, ValueError):  # the call itself will say so
                 return None
-            return self._start_errand(collective, x, op, root, out, algorithm)
+            return self._start_request(collective, x, op, root, out, algorithm)
 
         run = devices.following_caller(run, [*args, *kwargs.values()])
-        return group.backlog.add(run, start_errand, name, users_line(), self)
+        return group.submit_queue.add(run, start_request, name, users_line(), self)
 
     def run_threads(
         self, fn: Callable[..., T], threads: int, *, args: Sequence[Any] = ()
@@ -323,13 +323,13 @@ class Communicator(Core):
         result = movement.move(self, call, x, counts, view)
         return result if view is out else out
 
-    def _redeem(
-        self, collective: int, ticket: Any, root: int, out: Any, compress: Any, algorithm: Any
+    def _finish_on_device(
+        self, collective: int, header: Any, root: int, out: Any, compress: Any, algorithm: Any
     ) -> Any:
         call, _ = self._parse(collective, "", root, compress, algorithm)
-        return movement.redeem(self, call, ticket, None, None, out)
+        return movement.finish(self, call, header, None, None, out)
 
-    def _check_letter(self, name: str, rank: Any, tag: Any, out: Any) -> tuple[int, int]:
+    def _check_message(self, name: str, rank: Any, tag: Any, out: Any) -> tuple[int, int]:
         outs.check(out)
         if not 0 <= (number := calls.integer("tag", tag)) < 1 << 64:
             raise ValueError(f"tag={number} must be from 0 to 2**64 - 1. There are no wildcards.")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from pycollective._bootstrap.job import Job
 from pycollective._collectives.context import Context
-from pycollective._comm.callbacks import Support
-from pycollective._comm.submit_queue import Backlog
-from pycollective._core import BOARD_RANKS, Engine, segment_size
+from pycollective._comm.callbacks import CoreCallbacks
+from pycollective._comm.submit_queue import SubmitQueue
+from pycollective._core import MOST_SLOT_RANKS, Engine, segment_size
 from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveTimeout
 from pycollective._schedules.selection import Selector
@@ -46,7 +46,7 @@ class Group:
         self.mpi_comm: MPI.Intracomm | None = None
         self.children = 0
         self.shrunk = False
-        rank, size = members.index(job.node.rank), len(members)
+        rank, size = members.index(job.endpoint.rank), len(members)
         hosts = _classes([job.hosts[member] for member in members])
         processes = _classes([member // job.threads for member in members])
         self.on_host = next(host for host in hosts if rank in host)
@@ -57,19 +57,19 @@ class Group:
         self._shares_anywhere = len(hosts if by_host else processes) < size
 
         patience = job.settings.timeout, job.settings.report_after
-        self.engine = Engine(job.node, identity, members, rank, *patience, job.spins)
+        self.engine = Engine(job.endpoint, identity, members, rank, *patience, job.spins)
         self._leaders_only = 1 < len(processes) < size
-        self.has_board = (
-            1 < size <= BOARD_RANKS and not self.spans_network and not self._leaders_only
+        self.has_slots = (
+            1 < size <= MOST_SLOT_RANKS and not self.spans_network and not self._leaders_only
         )
-        self.backlog = Backlog(self.engine)
+        self.submit_queue = SubmitQueue(self.engine)
         self._nccl = Nccl(self.engine, job.settings.timeout)
         teams = processes if self._leaders_only else hosts if by_host else []
         selector = Selector(rank, size, "shm", teams if 1 < len(teams) < size else [])
         self._equip(selector)
 
     def _equip(self, selector: Selector) -> None:
-        self.engine.support = Support(selector, self.job, self.members)
+        self.engine.callbacks = CoreCallbacks(selector, self.job, self.members)
         self.context = Context(self.engine, selector, self._leaders_only, self._nccl)
 
     def connect(self, mpi_comm: "MPI.Intracomm | None") -> None:
@@ -80,21 +80,23 @@ class Group:
                 break
         if len(self.sharing) > 1:
             with self.shared_memory(
-                self.identity, segment_size(len(self.sharing), self.has_board)
+                self.identity, segment_size(len(self.sharing), self.has_slots)
             ) as fd:
-                engine.attach_segment(fd, self.sharing, self.has_board)
-        link = "shm" if not self.spans_network else "tcp" if mpi_comm is None else "mpi"
+                engine.attach_segment(fd, self.sharing, self.has_slots)
+        transport = "shm" if not self.spans_network else "tcp" if mpi_comm is None else "mpi"
         if mpi_comm is not None:
             self._attach_mpi(mpi_comm)
         between_hosts = len(self.on_host) < engine.size
         engine.attach_tcp(between_hosts)
         engine.leave_uncounted(self.in_process)
-        engine.open_outbox(mpi_comm is None or mpi.is_thread_safe())
+        engine.open_send_queue(mpi_comm is None or mpi.is_thread_safe())
 
-        self.transport = f"shm+{link}" if self.spans_network and self._shares_anywhere else link
+        self.transport = (
+            f"shm+{transport}" if self.spans_network and self._shares_anywhere else transport
+        )
         self._equip(
             self.context.selector._replace(
-                link="network" if link == "tcp" and between_hosts else link
+                transport="network" if transport == "tcp" and between_hosts else transport
             )
         )
 
@@ -108,8 +110,8 @@ class Group:
         engine, threads = self.engine, self.job.threads
         if engine.rank % threads == 0:  # the other threads of a process stay off MPI
             self.mpi_comm = comm
-            endpoint = mpi_transport.endpoint(comm, self.identity, threads)
-            engine.attach_mpi(endpoint, range(0, engine.size, threads))
+            transport = mpi_transport.open_on(comm, self.identity, threads)
+            engine.attach_mpi(transport, range(0, engine.size, threads))
         if threads == 1 and not self._shares_anywhere:
             engine.native = functools.partial(mpi_native.requests, comm)
 
@@ -122,9 +124,9 @@ class Group:
     def release(self) -> None:
         failed = self.engine.failed
         self.engine.release()
-        self.backlog.close()
+        self.submit_queue.close()
         self._nccl.close()
-        self.context.layouts.clear()
+        self.context.plans.clear()
         # A failure may leave messages in flight, which a later communicator must not inherit.
         if self.mpi_comm is not None and not failed:
             mpi.free(self.mpi_comm)

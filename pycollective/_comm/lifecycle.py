@@ -69,7 +69,7 @@ def _ours() -> list[Group]:
 
 
 def close(groups: list[Group], cause: BaseException | None = None, exiting: bool = False) -> None:
-    """Delivers pending letters, and compares last calls with the other ranks; it does not wait for
+    """Delivers pending messages, and compares last calls with the other ranks; it does not wait for
     them to close too. With a `cause`, it tells them of that instead."""
     with _claiming:
         groups = [group for group in groups if is_open(group)]
@@ -87,11 +87,13 @@ def _close(groups: list[Group], cause: BaseException | None, exiting: bool) -> N
     errors: list[BaseException] = []
     try:
         for group in groups if cause is None else ():
-            if group.engine.backlog is not None:
-                group.backlog.wait(but_receives=exiting)
+            if group.engine.submit_queue is not None:
+                group.submit_queue.wait(but_receives=exiting)
     except BaseException as error:
         errors.append(cause := error)
-    unseen = [one for group in groups if not group.engine.failed for one in group.backlog.unseen()]
+    unseen = [
+        one for group in groups if not group.engine.failed for one in group.submit_queue.unseen()
+    ]
     for group in groups:  # all say goodbye first, since ranks may close theirs in another order
         engine = group.engine
         engine.closed = True
@@ -126,9 +128,9 @@ def descendants(ancestor: Group) -> list[Group]:
     return [group for group in _ours() if ancestor.identity in group.ancestors]
 
 
-def of_node(node: _core.Node) -> list[Group]:
+def of_endpoint(endpoint: _core.Endpoint) -> list[Group]:
     """One rank's groups, in a process that may hold other ranks and other jobs."""
-    return [group for group in _ours() if group.job.node is node]
+    return [group for group in _ours() if group.job.endpoint is endpoint]
 
 
 def close_all() -> None:
@@ -178,7 +180,9 @@ def _reap() -> None:
         for group in _forgotten[:]:
             if is_open(group):
                 untold = (
-                    not group.engine.reported if group.engine.failed else group.backlog.unseen()
+                    not group.engine.reported
+                    if group.engine.failed
+                    else group.submit_queue.unseen()
                 )
                 if _awaited(group) >= 0 or untold:
                     continue

@@ -9,14 +9,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from pycollective._collectives import calls
 from pycollective._comm.group import Group, derive_identity
-from pycollective._core import REGION_BYTES, Region
+from pycollective._core import WINDOW_BYTES, Window
 from pycollective._core.codes import Word
 from pycollective._values import arrays
 
 PAGE_BYTES = 4096
 
 
-class Layout(NamedTuple):
+class SharedArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
@@ -28,32 +28,34 @@ class Layout(NamedTuple):
         return [Word.ARRAY, *arrays.describe_layout(self.dtype, self.shape)]
 
 
-def check(group: Group, shape: Any, dtype: DTypeLike) -> Layout:
+def check(group: Group, shape: Any, dtype: DTypeLike) -> SharedArraySpec:
     lengths = shape if np.iterable(shape) else [shape]
-    layout = Layout(tuple(calls.integer("shape", length) for length in lengths), np.dtype(dtype))
-    if min(layout.shape, default=0) < 0:
+    spec = SharedArraySpec(
+        tuple(calls.integer("shape", length) for length in lengths), np.dtype(dtype)
+    )
+    if min(spec.shape, default=0) < 0:
         raise ValueError(f"shape={shape} has a negative length.")
-    if layout.dtype.hasobject or layout.dtype.subdtype:
-        raise TypeError(f"empty makes arrays of plain values, such as float64, not {layout.dtype}.")
+    if spec.dtype.hasobject or spec.dtype.subdtype:
+        raise TypeError(f"empty makes arrays of plain values, such as float64, not {spec.dtype}.")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if layout.size * len(group.on_host) > memory:
+    if spec.size * len(group.on_host) > memory:
         raise MemoryError(
-            f"{len(group.on_host)} arrays of {layout.size >> 20:,} MiB, one for each rank here, "
+            f"{len(group.on_host)} arrays of {spec.size >> 20:,} MiB, one for each rank here, "
             f"exceed this host's {memory >> 20:,} MiB."
         )
-    np.broadcast_to(np.empty((), layout.dtype), layout.shape)  # NumPy has limits of its own
-    return layout
+    np.broadcast_to(np.empty((), spec.dtype), spec.shape)  # NumPy has limits of its own
+    return spec
 
 
-def allocate(group: Group, layout: Layout) -> NDArray[Any]:
+def allocate(group: Group, spec: SharedArraySpec) -> NDArray[Any]:
     engine = group.engine
     engine.synchronize()
-    if not group.has_board or layout.size < REGION_BYTES:  # sharing would gain nothing
-        return np.empty(layout.shape, layout.dtype)
+    if not group.has_slots or spec.size < WINDOW_BYTES:  # sharing would gain nothing
+        return np.empty(spec.shape, spec.dtype)
     group.children += 1
     identity = derive_identity(group.identity, group.children, "empty")
-    stride = -(-layout.size // PAGE_BYTES) * PAGE_BYTES
+    stride = -(-spec.size // PAGE_BYTES) * PAGE_BYTES
     with group.shared_memory(identity, stride * engine.size) as fd:
-        region = Region(fd, identity, stride * engine.size)
+        window = Window(fd, identity, stride * engine.size)
     engine.synchronize()
-    return region.part(stride * engine.rank, layout.size).view(layout.dtype).reshape(layout.shape)
+    return window.part(stride * engine.rank, spec.size).view(spec.dtype).reshape(spec.shape)

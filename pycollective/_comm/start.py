@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from pycollective._bootstrap import job, launchers, supervisor_link
-from pycollective._bootstrap.bootstrap import Alone, Meeting
+from pycollective._bootstrap.bootstrap import Alone, Bootstrap
 from pycollective._bootstrap.launchers import Address
-from pycollective._bootstrap.mpi_bootstrap import MpiMeeting
+from pycollective._bootstrap.mpi_bootstrap import MpiBootstrap
 from pycollective._bootstrap.relays import RelayedRendezvous
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
 from pycollective._bootstrap.token import default_token, key_of
@@ -19,7 +19,7 @@ from pycollective._collectives import calls
 from pycollective._comm import exit_status, lifecycle
 from pycollective._comm.communicator import Communicator
 from pycollective._comm.group import Group
-from pycollective._core import Node
+from pycollective._core import Endpoint
 from pycollective._errors import CollectiveError
 from pycollective._transports import mpi, mpi_transport
 
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 _world: Communicator | None = None
 
 # The ranks that run in this process as tasks of an engine, and whether each has it to itself.
-_guests: dict[Communicator, bool] = {}
-_guest: contextvars.ContextVar[Communicator] = contextvars.ContextVar("pycollective rank")
+_worker_ranks: dict[Communicator, bool] = {}
+_worker_rank: contextvars.ContextVar[Communicator] = contextvars.ContextVar("pycollective rank")
 
 
 def init(
@@ -56,8 +56,8 @@ def init(
     A keyword that is left out is read from the environment, as PYCOLLECTIVE_TRANSPORT and so on.
     """
     global _world
-    if guests := _guests.copy():
-        return _own_rank(guests)
+    if worker_ranks := _worker_ranks.copy():
+        return _own_rank(worker_ranks)
     if _world is None or _world._engine.closed:
         _world = join_launch(
             resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
@@ -74,19 +74,19 @@ def init_with(settings: Settings) -> Communicator:
 @contextlib.contextmanager
 def hosting(comm: Communicator, exclusive: bool) -> Iterator[None]:
     """Meanwhile `init` gives `comm`: in this thread, and if `exclusive` in all others too."""
-    _guests[comm], before = exclusive, _guest.set(comm)
+    _worker_ranks[comm], before = exclusive, _worker_rank.set(comm)
     try:
         yield
     finally:
-        _guest.reset(before)
-        del _guests[comm]
+        _worker_rank.reset(before)
+        del _worker_ranks[comm]
 
 
-def _own_rank(guests: dict[Communicator, bool]) -> Communicator:
-    if (comm := _guest.get(None)) in guests:
+def _own_rank(worker_ranks: dict[Communicator, bool]) -> Communicator:
+    if (comm := _worker_rank.get(None)) in worker_ranks:
         return comm
-    if list(guests.values()) == [True]:
-        return next(iter(guests))
+    if list(worker_ranks.values()) == [True]:
+        return next(iter(worker_ranks))
     raise CollectiveError(
         "pc.init() cannot tell which job this thread belongs to, since its process is a worker "
         "that runs ranks beside other tasks. Pass the thread its communicator."
@@ -94,7 +94,7 @@ def _own_rank(guests: dict[Communicator, bool]) -> Communicator:
 
 
 # A forked child is no rank.
-os.register_at_fork(after_in_child=_guests.clear)
+os.register_at_fork(after_in_child=_worker_ranks.clear)
 
 
 def from_mpi(
@@ -144,7 +144,7 @@ def join_launch(settings: Settings) -> Communicator:
     if launch is None or (launch.size == 1 and not launch.has_mpi and settings.transport == "mpi"):
         if settings.transport == "mpi":
             return _join_mpi(lifecycle.load_mpi().COMM_SELF, settings)
-        return _assemble(Node(secrets.token_bytes(32), 0, 1, 1), Alone(), settings, None)
+        return _assemble(Endpoint(secrets.token_bytes(32), 0, 1, 1), Alone(), settings, None)
     if launch.has_mpi:
         try:
             world = _mpi_world(launch, settings)
@@ -191,12 +191,14 @@ def _join_at(
     if launched:
         exit_status.watch()
         supervisor_link.report(supervisor_link.JOINING)
-    node = Node(key, rank, size, settings.silence_timeout)
-    with RelayedRendezvous(node, address, settings.join_timeout) as meeting:
-        return _assemble(node, meeting, settings, None, lambda: meeting.open(listener), launched)
+    endpoint = Endpoint(key, rank, size, settings.silence_timeout)
+    with RelayedRendezvous(endpoint, address, settings.join_timeout) as bootstrap:
+        return _assemble(
+            endpoint, bootstrap, settings, None, lambda: bootstrap.open(listener), launched
+        )
 
 
-def join_invited(
+def join_listening(
     address: Address,
     size: int,
     rank: int,
@@ -206,28 +208,30 @@ def join_invited(
     watch: Callable[[], None],
 ) -> Communicator:
     """Joins a job whose rank 0 already listens, on `listener`. `watch` raises to give up."""
-    node = Node(key_of(token), rank, size, settings.silence_timeout)
-    with RelayedRendezvous(node, address, settings.join_timeout, watch, invited=True) as meeting:
-        return _assemble(node, meeting, settings, None, lambda: meeting.open(listener))
+    endpoint = Endpoint(key_of(token), rank, size, settings.silence_timeout)
+    with RelayedRendezvous(
+        endpoint, address, settings.join_timeout, watch, already_listening=True
+    ) as bootstrap:
+        return _assemble(endpoint, bootstrap, settings, None, lambda: bootstrap.open(listener))
 
 
 def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
     lifecycle.use_mpi(comm.size)
-    meeting = MpiMeeting(comm, settings.join_timeout)
-    key = meeting.exchange(secrets.token_bytes(32) if comm.rank == 0 else None)[0]
-    usable = all(meeting.exchange(mpi_transport.is_available()))
+    bootstrap = MpiBootstrap(comm, settings.join_timeout)
+    key = bootstrap.exchange(secrets.token_bytes(32) if comm.rank == 0 else None)[0]
+    usable = all(bootstrap.exchange(mpi_transport.is_available()))
     if settings.transport == "mpi" and not usable:
         raise CollectiveError(
             "transport='mpi' needs an mpi4py that is linked to a shared MPI library, and this one "
             "hides MPI's functions. Use 'auto', which then takes TCP between hosts."
         )
-    node = Node(key, comm.rank, comm.size, settings.silence_timeout)
-    return _assemble(node, meeting, settings, meeting.comm if usable else None)
+    endpoint = Endpoint(key, comm.rank, comm.size, settings.silence_timeout)
+    return _assemble(endpoint, bootstrap, settings, bootstrap.comm if usable else None)
 
 
 def _assemble(
-    node: Node,
-    meeting: Meeting,
+    endpoint: Endpoint,
+    bootstrap: Bootstrap,
     settings: Settings,
     mpi_comm: "MPI.Intracomm | None",
     arrive: Callable[[], None] = lambda: None,
@@ -235,15 +239,15 @@ def _assemble(
 ) -> Communicator:
     try:
         arrive()
-        joined = job.join(node, meeting, settings)._replace(supervised=launched)
-        group = Group(joined, joined.identity, list(range(node.size)))
+        joined = job.join(endpoint, bootstrap, settings)._replace(supervised=launched)
+        group = Group(joined, joined.identity, list(range(endpoint.size)))
         with lifecycle.opening(group):
-            meeting.exchange(None)
+            bootstrap.exchange(None)
             over_mpi = group.spans_network and settings.transport != "tcp"
             group.connect(mpi_comm if over_mpi else None)
-            meeting.exchange(None)
+            bootstrap.exchange(None)
         if mpi_comm is not None and not over_mpi:
             mpi_comm.Free()
     finally:
-        node.release()
+        endpoint.release()
     return Communicator(group)

@@ -1,7 +1,7 @@
 """comm.submit: calls that run in the background, in order.
 
 A thread works through them. A reduction of a plain array that only such reductions precede is
-handed to the engine's native runner at once, so it proceeds while the program holds the GIL; the
+handed to the engine's native worker at once, so it proceeds while the program holds the GIL; the
 thread then only collects its result.
 """
 
@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
-from pycollective._core import IDLE_HOOKS, Engine, Errand
+from pycollective._core import IDLE_HOOKS, Engine, Request
 
 T = TypeVar("T")
 
@@ -69,8 +69,8 @@ class _Entry(NamedTuple):
     owner: object  # the communicator, which must not be forgotten meanwhile
 
 
-class Backlog:
-    """While it has calls, it is the engine's `backlog`, which direct calls wait for."""
+class SubmitQueue:
+    """While it has calls, it is the engine's `submit_queue`, which direct calls wait for."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -91,7 +91,7 @@ class Backlog:
     def add(
         self,
         run: Callable[[], T],
-        start_errand: Callable[[], Errand | None],
+        start_request: Callable[[], Request | None],
         name: str,
         origin: str,
         owner: object,
@@ -102,14 +102,14 @@ class Backlog:
                 worker.start()
                 self._worker = worker
             future: Future[T] = Future(self._engine, self._worker)
-            self._engine.backlog = self
-            errand = None
+            self._engine.submit_queue = self
+            request = None
             try:
                 if not self._entries or self._entries[-1].native:
-                    errand = start_errand()
+                    request = start_request()
             finally:
-                run = errand.finish if errand else run
-                self._entries.append(_Entry(future, run, name, bool(errand), origin, owner))
+                run = request.finish if request else run
+                self._entries.append(_Entry(future, run, name, bool(request), origin, owner))
                 self._changed.notify_all()
         return future
 
@@ -151,7 +151,7 @@ class Backlog:
             with self._changed:
                 done = self._entries.popleft()
                 if not self._entries:
-                    self._engine.backlog = None
+                    self._engine.submit_queue = None
                 self._changed.notify_all()
             del done
 

@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 from pycollective._bootstrap import job
 from pycollective._comm import lifecycle
 from pycollective._comm.group import Group
-from pycollective._core import Node
+from pycollective._core import Endpoint
 from pycollective._errors import MismatchError, PeerError
 
 T = TypeVar("T")
 
 
-class _ThreadMeeting:
-    """Thread 0, which is the calling thread, takes the process's cards to the other processes."""
+class _ThreadBootstrap:
+    """Thread 0, which is the calling thread, takes the process's infos to the other processes."""
 
     def __init__(self, threads: int, allgather: Callable[[Any], Any], addresses: list[str]) -> None:
         self.barrier = threading.Barrier(threads)
@@ -28,11 +28,11 @@ class _ThreadMeeting:
         self._all: list[Any] = []
         self.thread = threading.local()
 
-    def exchange(self, card: Any) -> list[Any]:
-        self._own[self.thread.index] = card
+    def exchange(self, info: Any) -> list[Any]:
+        self._own[self.thread.index] = info
         self.barrier.wait()
         if self.thread.index == 0:
-            self._all = [card for cards in self._allgather(self._own) for card in cards]
+            self._all = [info for infos in self._allgather(self._own) for info in infos]
         self.barrier.wait()
         return self._all
 
@@ -58,26 +58,26 @@ def run(
                 [0, rank],
             )
     mpi_comm = None if parent.mpi_comm is None else parent.mpi_comm.Dup()
-    meeting = _ThreadMeeting(threads, allgather, parent.job.addresses)
+    bootstrap = _ThreadBootstrap(threads, allgather, parent.job.addresses)
     results: list[Any] = [None] * threads
     errors: list[BaseException] = []
     groups: list[Group] = []
 
     def join(index: int) -> Group:
-        meeting.thread.index = index
-        node = Node(
+        bootstrap.thread.index = index
+        endpoint = Endpoint(
             keys[0], engine.rank * threads + index, engine.size * threads, settings.silence_timeout
         )
         try:
-            joined = job.join(node, meeting, settings, threads)
-            group = Group(joined, joined.identity, list(range(node.size)))
+            joined = job.join(endpoint, bootstrap, settings, threads)
+            group = Group(joined, joined.identity, list(range(endpoint.size)))
             with lifecycle.opening(group):
                 groups.append(group)
-                meeting.exchange(None)
+                bootstrap.exchange(None)
                 group.connect(mpi_comm)
-                meeting.exchange(None)
+                bootstrap.exchange(None)
         finally:
-            node.release()
+            endpoint.release()
         return group
 
     def work(index: int) -> None:
@@ -88,7 +88,7 @@ def run(
         except BaseException as error:
             errors.append(error)
             if comm is None:
-                meeting.barrier.abort()
+                bootstrap.barrier.abort()
 
     workers = [threading.Thread(target=work, args=(i,), daemon=True) for i in range(1, threads)]
     try:
@@ -98,7 +98,7 @@ def run(
         for worker in workers:
             worker.join()
     except BaseException as error:
-        meeting.barrier.abort()
+        bootstrap.barrier.abort()
         for group in groups:
             group.engine.fail(error)
         raise

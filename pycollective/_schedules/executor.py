@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pycollective._core import Engine, Parcel, Plan
+from pycollective._core import Engine, PackedValue, Plan
 from pycollective._core.codes import Bundle
 from pycollective._schedules.schedule import Action, Schedule, slice_bytes
 
@@ -42,9 +42,9 @@ def run_on_values(
         receives = [(step, blocks) for step, blocks in moves if blocks and step.action]
         if not sends and not receives:
             continue
-        parcels = engine.exchange(sends, [step.peer for step, _ in receives])
-        for (step, blocks), parcel in zip(receives, parcels, strict=True):
-            values = engine.unpack(parcel)
+        packed_values = engine.exchange(sends, [step.peer for step, _ in receives])
+        for (step, blocks), packed in zip(receives, packed_values, strict=True):
+            values = engine.unpack(packed)
             for block, value in zip(blocks, values if len(blocks) > 1 else [values], strict=True):
                 if step.action == Action.REDUCE_LEFT:
                     value = combine(value, held[block])
@@ -54,24 +54,24 @@ def run_on_values(
     return held
 
 
-def _pack(engine: Engine, values: list[Any]) -> Parcel:
+def _pack(engine: Engine, values: list[Any]) -> PackedValue:
     return engine.pack(values[0] if len(values) == 1 else Bundle(values))
 
 
-def transpose(engine: Engine, parcels: Sequence[Parcel]) -> list[Parcel]:
-    """Sends parcel i to rank i, and returns those that came here, by source."""
+def transpose(engine: Engine, packed_values: Sequence[PackedValue]) -> list[PackedValue]:
+    """Sends packed value i to rank i, and returns those that came here, by source."""
     rank, size = engine.rank, engine.size
-    sends = [(peer % size, parcels[peer % size]) for peer in range(rank + 1, rank + size)]
+    sends = [(peer % size, packed_values[peer % size]) for peer in range(rank + 1, rank + size)]
     received = engine.exchange(sends, [peer for peer in range(size) if peer != rank])
-    received.insert(rank, parcels[rank])
+    received.insert(rank, packed_values[rank])
     return received
 
 
 def alltoall(engine: Engine, items: Sequence[Any]) -> list[Any]:
     """As `transpose`, for values. This rank's own item is not copied."""
     own = engine.rank
-    parcels = [engine.pack(None if peer == own else item) for peer, item in enumerate(items)]
-    values = [engine.unpack(parcel) for parcel in transpose(engine, parcels)]
+    packed_values = [engine.pack(None if peer == own else item) for peer, item in enumerate(items)]
+    values = [engine.unpack(packed) for packed in transpose(engine, packed_values)]
     values[own] = items[own]
     return values
 
@@ -83,6 +83,6 @@ def gather(engine: Engine, value: Any, root: int | None) -> list[Any]:
     if engine.rank != root:
         return engine.exchange([(root, engine.pack(value))], [])
     sources = [peer for peer in range(engine.size) if peer != root]
-    values = [engine.unpack(parcel) for parcel in engine.exchange([], sources)]
+    values = [engine.unpack(packed) for packed in engine.exchange([], sources)]
     values.insert(root, value)
     return values

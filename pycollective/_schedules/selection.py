@@ -81,11 +81,11 @@ def candidates(collective: str, in_order: bool) -> dict[str, Algorithm]:
 
 
 def cheapest(
-    link: str, collective: str, ranks: int, size: int, in_order: bool = False
+    transport: str, collective: str, ranks: int, size: int, in_order: bool = False
 ) -> tuple[str, float]:
     """An algorithm's name, and its seconds for `size` bytes in all."""
     usable = candidates(collective, in_order)
-    prices = PRICES[link]
+    prices = PRICES[transport]
     if collective in ("gather", "scatter"):  # the root's link is the limit, and never idles
         prices = prices._replace(congestion=1)
     seconds = {name: prices.of(one, ranks, size) for name, one in usable.items()}
@@ -95,7 +95,7 @@ def cheapest(
 class Selector(NamedTuple):
     rank: int
     size: int
-    link: str  # the slowest kind in use
+    transport: str  # the slowest kind in use
     teams: two_level.Teams = ()  # none unless there are two levels
 
     def schedule(
@@ -107,7 +107,7 @@ class Selector(NamedTuple):
         runs = all(team[-1] - team[0] == len(team) - 1 for team in self.teams)
         levels = self.teams and collective in two_level.COLLECTIVES and (runs or not in_order)
         parties = len(self.teams) if levels else self.size
-        best = TABLE[cheapest(self.link, collective, parties, size, in_order)[0]][collective]
+        best = TABLE[cheapest(self.transport, collective, parties, size, in_order)[0]][collective]
         if levels:
             return two_level.schedule(collective, best, self.teams, self.rank, root)
         return best.schedule(self.rank, self.size, root)

@@ -110,7 +110,7 @@ def make_progress() -> None:
 @functools.cache
 def cooperate(before_finalize: Callable[[], None], pump: Callable[[], None]) -> None:
     """From now on our waits keep MPI's pending messages moving, since a peer may need one of them
-    before it can make the call that we wait in. `pump` moves our letters where no thread may."""
+    before it can make the call that we wait in. `pump` moves our messages where no thread may."""
 
     thread_safe, home = is_thread_safe(), threading.get_ident()
 

@@ -5,7 +5,7 @@ They take a third of the time of mpi4py's methods, and need no GIL.
 
 from typing import TYPE_CHECKING
 
-from pycollective._core import MpiEndpoint
+from pycollective._core import MpiTransport
 from pycollective._transports import mpi
 
 if TYPE_CHECKING:
@@ -18,6 +18,6 @@ def is_available() -> bool:
     return all(map(mpi.function_address, NAMES))
 
 
-def endpoint(comm: "MPI.Intracomm", identity: int, threads: int) -> MpiEndpoint:
+def open_on(comm: "MPI.Intracomm", identity: int, threads: int) -> MpiTransport:
     addresses = list(map(mpi.function_address, NAMES))
-    return MpiEndpoint(addresses, comm.handle, mpi.load().BYTE.handle, identity, threads)
+    return MpiTransport(addresses, comm.handle, mpi.load().BYTE.handle, identity, threads)

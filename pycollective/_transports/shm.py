@@ -41,7 +41,7 @@ def shared(
 
     def line_to(rank: int) -> socket.socket:
         takes = (
-            engine.node.take(peers[rank], FOR_SEGMENT, identity, dialed=rank == leader)
+            engine.endpoint.take(peers[rank], FOR_SEGMENT, identity, dialed=rank == leader)
             for _ in waiting_for(rank)
         )
         return socket.socket(fileno=next(filter(None, takes))[1])
@@ -51,7 +51,7 @@ def shared(
         attempts = waiting_for(leader)
         while True:
             next(attempts)
-            engine.node.dial(peers[leader], FOR_SEGMENT, identity)
+            engine.endpoint.dial(peers[leader], FOR_SEGMENT, identity)
             with contextlib.suppress(ConnectionError, TimeoutError), line_to(leader) as line:
                 for _ in waiting_for(leader):
                     with contextlib.suppress(BlockingIOError):

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pycollective._values import libraries, subclasses
-from pycollective._values.libraries import Array, Layout
+from pycollective._values.libraries import Array, ArrayLayout
 
 CHUNK_BYTES = 4 << 20
 
 T = TypeVar("T")
 
 
-class Ticket(NamedTuple):
+class DeviceHeader(NamedTuple):
     """Travels in place of a device array, whose data follows by another way."""
 
     dtype: np.dtype[Any]
@@ -87,7 +87,7 @@ def apart(x: Any, result: Any, in_place: int | None) -> Any:
     return x.copy() if overlap and b - a != in_place else x
 
 
-def landing(out: Any, layout: Layout | Ticket) -> Any:
+def recv_buffer(out: Any, layout: ArrayLayout | DeviceHeader) -> Any:
     """`out` if the result can be written straight into it, else a new array on this device."""
     fits = (
         is_array(out)
@@ -194,8 +194,8 @@ class DeviceArrays(libraries.Library):
     def is_plain(self, x: Any) -> bool:
         return not subclasses.carries_meaning(x)
 
-    def layout(self, x: Any) -> Layout:
-        return Layout(x.dtype, x.shape)
+    def layout(self, x: Any) -> ArrayLayout:
+        return ArrayLayout(x.dtype, x.shape)
 
     def to_host(self, x: Any) -> Array:
         array: Array = np.empty(x.shape, x.dtype)
@@ -215,7 +215,7 @@ class DeviceArrays(libraries.Library):
     def assign(self, out: Any, array: Array) -> None:
         raw = np.ascontiguousarray(array, out.dtype).reshape(-1).view(np.uint8)
         with out.device:
-            target = landing(out, self.layout(out))
+            target = recv_buffer(out, self.layout(out))
             with lane(min(raw.size, CHUNK_BYTES)) as up:
                 for start in range(0, raw.size, CHUNK_BYTES):
                     chunk = raw[start : start + CHUNK_BYTES]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
@@ -27,7 +27,7 @@ class Library:
         """Is `x` no more than its elements? If not, it can only be sent by pickle."""
         raise NotImplementedError
 
-    def layout(self, x: Any) -> Layout:
+    def layout(self, x: Any) -> ArrayLayout:
         raise NotImplementedError
 
     def to_host(self, x: Any) -> Array:
@@ -77,7 +77,7 @@ def load(module: str, package: str, purpose: str) -> ModuleType:
         ) from None
 
 
-def layout(x: Any) -> Layout | Array:
+def layout(x: Any) -> ArrayLayout | Array:
     library = library_of(x)
     return x if library is None else library.layout(x)
 

@@ -66,7 +66,7 @@ def _by_position(out: tuple[Any, ...], values: list[Any]) -> None:
 
 def fill(out: Any, value: Any) -> Any:
     """The result to return. Where an item of a tuple is None, that is the value itself."""
-    if out is None or out is value or type(value) is devices.Ticket:
+    if out is None or out is value or type(value) is devices.DeviceHeader:
         return value
     if isinstance(out, tuple):
         _by_position(out, [value])
@@ -86,7 +86,7 @@ def fill(out: Any, value: Any) -> Any:
     return out
 
 
-def joined(parts: Sequence[Any]) -> libraries.Layout:
+def joined(parts: Sequence[Any]) -> libraries.ArrayLayout:
     """Of the ranks' arrays or layouts, joined on axis 0."""
     first = parts[0]
     for rank, part in enumerate(parts):
@@ -96,7 +96,7 @@ def joined(parts: Sequence[Any]) -> libraries.Layout:
                 f"{arrays.label(part)}. To be joined into out, they may differ only on axis 0."
             )
     rows = sum(part.shape[0] if part.shape else 1 for part in parts)
-    return libraries.Layout(first.dtype, (rows, *first.shape[1:]))
+    return libraries.ArrayLayout(first.dtype, (rows, *first.shape[1:]))
 
 
 def join(out: Any, values: list[Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pycollective._values import libraries
-from pycollective._values.libraries import Array, Layout
+from pycollective._values.libraries import Array, ArrayLayout
 
 # NumPy lacks these, and ml_dtypes has them under torch's names.
 _BORROWED = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
@@ -71,8 +71,8 @@ class Tensors(libraries.Library):
             raise TypeError(f"This call needs a dense tensor of ordinary numbers, not {oddity}.")
         return dtype
 
-    def layout(self, x: Any) -> Layout:
-        return Layout(self._dtype(x), tuple(x.shape))
+    def layout(self, x: Any) -> ArrayLayout:
+        return ArrayLayout(self._dtype(x), tuple(x.shape))
 
     def to_host(self, x: Any) -> Array:
         dtype = self._dtype(x)

@@ -10,24 +10,24 @@ from urllib.parse import urlsplit
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, Settings
 from pycollective._launch.workers import driver
-from pycollective._launch.workers.worker_rank import Guest, Invitation, Outcome
+from pycollective._launch.workers.worker_rank import JoinInfo, Outcome, WorkerRank
 from pycollective.dask import _shards
 
 # By task key: the ranks that have been announced and have not ended. A task that Dask
 # runs again finds that its place is taken, or gone.
-_guests: dict[str, Guest] = {}
+_worker_ranks: dict[str, WorkerRank] = {}
 
 
 def seat(
     workers: list[str], keys: list[str], settings: Settings, dask_worker: Any
-) -> Invitation | None:
+) -> JoinInfo | None:
     rank = workers.index(dask_worker.address)
-    guest = Guest(rank, settings, exclusive=False)
+    worker_rank = WorkerRank(rank, settings, exclusive=False)
     hosts = [urlsplit(address).hostname or address for address in workers]
-    invitation = None if rank else guest.invite(hosts)
-    _guests[keys[rank]] = guest
+    join_info = None if rank else worker_rank.listen(hosts)
+    _worker_ranks[keys[rank]] = worker_rank
     dask_worker.loop.add_callback(_attend, dask_worker, keys[rank])
-    return invitation
+    return join_info
 
 
 def _state(worker: Any, key: str) -> str | None:
@@ -37,23 +37,23 @@ def _state(worker: Any, key: str) -> str | None:
 async def _attend(worker: Any, key: str) -> None:
     """Dask cannot stop a task that it has cancelled, so this makes the rank's calls raise. It also
     frees the place of a task that never comes."""
-    guest, deadline, arrived = _guests[key], time.monotonic() + JOIN_TIMEOUT, False
+    worker_rank, deadline, arrived = _worker_ranks[key], time.monotonic() + JOIN_TIMEOUT, False
     try:
-        while key in _guests:
+        while key in _worker_ranks:
             state = _state(worker, key)
             if state == "cancelled" or (not state and (arrived or time.monotonic() > deadline)):
                 break
             arrived |= state is not None
             await asyncio.sleep(driver.POLL_SECONDS / 2)
     finally:
-        if _guests.pop(key, None):
-            guest.dismiss("Dask cancelled its task")
+        if _worker_ranks.pop(key, None):
+            worker_rank.dismiss("Dask cancelled its task")
 
 
 async def has_begun(key: str, seconds: float, dask_worker: Any) -> bool:
     """False once the task has waited that long for a thread. Fetching its rows does not count."""
     deadline = time.monotonic() + seconds
-    while key in _guests and not _guests[key].started:
+    while key in _worker_ranks and not _worker_ranks[key].started:
         if _state(dask_worker, key) != "ready":
             deadline = time.monotonic() + seconds
         elif time.monotonic() > deadline:
@@ -65,7 +65,7 @@ async def has_begun(key: str, seconds: float, dask_worker: Any) -> bool:
 def work(
     name: bytes,
     rank: int,
-    invitation: Invitation,
+    join_info: JoinInfo,
     order: bytes,
     values: dict[int, Any],
     *shard: Any,
@@ -75,10 +75,10 @@ def work(
     import distributed
 
     key = name.decode()
-    guest = _guests.get(key)
-    if guest is None or guest.started:
+    worker_rank = _worker_ranks.get(key)
+    if worker_rank is None or worker_rank.started:
         raise driver.lost(rank, "was lost, and the task that Dask ran in its place cannot rejoin.")
-    guest.started = True
+    worker_rank.started = True
 
     def load() -> tuple[Callable[..., Any], Sequence[Any]]:
         fn, args = pickle.loads(order)
@@ -88,6 +88,6 @@ def work(
     try:
         # Without this, two jobs could each hold a worker's only thread and wait for the other's.
         distributed.secede()
-        return guest.work(lambda: invitation, load)
+        return worker_rank.work(lambda: join_info, load)
     finally:
-        _guests.pop(key, None)
+        _worker_ranks.pop(key, None)

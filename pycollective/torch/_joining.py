@@ -20,12 +20,12 @@ from pycollective._bootstrap.settings import resolve
 from pycollective._bootstrap.token import key_of
 from pycollective._comm import start
 from pycollective._comm.communicator import Communicator
-from pycollective._core import Node
+from pycollective._core import Endpoint
 from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveTimeout, PeerError, name_ranks
 
 
-class _StoreMeeting:
+class _StoreBootstrap:
     """It polls, since the store's own waits cannot be interrupted and do not say who is late."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
@@ -64,13 +64,13 @@ class _StoreMeeting:
                 return session
         raise self._late([0])
 
-    def exchange(self, card: Any) -> list[Any]:
+    def exchange(self, info: Any) -> list[Any]:
         store, prefix = self._store, f"{self.session}/{next(self._rounds)}"
         keys = [f"{prefix}/{rank}" for rank in range(self._size)]
-        store.set(keys[self._rank], msgpack.packb(card))
+        store.set(keys[self._rank], msgpack.packb(info))
         for _ in self._ticks():
             if store.check(keys):
-                return [msgpack.unpackb(card) for card in store.multi_get(keys)]
+                return [msgpack.unpackb(info) for info in store.multi_get(keys)]
             if store.check([f"{self.session}/failure"]):
                 rank, text = msgpack.unpackb(store.get(f"{self.session}/failure"))
                 raise PeerError(f"rank {rank} failed while joining: {text}", [rank])
@@ -86,7 +86,7 @@ class _StoreMeeting:
 
 
 def join(store: Any, rank: int, size: int, timeout: float) -> Communicator:
-    meeting = _StoreMeeting(store, rank, size, timeout)
+    bootstrap = _StoreBootstrap(store, rank, size, timeout)
     try:
         settings = resolve(timeout=timeout, join_timeout=timeout, allow_pickle=False)
         if settings.transport == "mpi":
@@ -94,11 +94,11 @@ def join(store: Any, rank: int, size: int, timeout: float) -> Communicator:
                 "PYCOLLECTIVE_TRANSPORT='mpi' cannot serve a process group, which MPI does not "
                 "start. Use 'auto', 'shm' or 'tcp'."
             )
-        key = key_of(meeting.session + os.environ.get("PYCOLLECTIVE_TOKEN", ""))
-        node = Node(key, rank, size, settings.silence_timeout)
-        comm = start._assemble(node, meeting, settings, None)
+        key = key_of(bootstrap.session + os.environ.get("PYCOLLECTIVE_TOKEN", ""))
+        endpoint = Endpoint(key, rank, size, settings.silence_timeout)
+        comm = start._assemble(endpoint, bootstrap, settings, None)
     except BaseException as error:
-        meeting.give_up(error)
+        bootstrap.give_up(error)
         raise
     comm.barrier()  # the rank that serves the store may exit once the others are done with it
     return comm

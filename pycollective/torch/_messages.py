@@ -1,7 +1,7 @@
 """send and recv. A send never waits for its recv, so a recv needs no thread: it is carried out
-when its Work is waited for or polled, after the earlier ones that could take the same letter.
+when its Work is waited for or polled, after the earlier ones that could take the same message.
 
-As in Gloo, letters do not wait for collectives that are under way.
+As in Gloo, messages do not wait for collectives that are under way.
 """
 
 import os
@@ -19,33 +19,33 @@ YIELD_SECONDS = 0.001
 INQUIRY_SECONDS = 0.02
 
 
-class Letters:
+class Messages:
     def __init__(self, comm: Communicator, timeout: float) -> None:
-        self._comm, self._mailbox, self._timeout = comm, comm._mailbox(), timeout
+        self._comm, self._point_to_point, self._timeout = comm, comm._point_to_point(), timeout
         self._posted: list[Receipt] = []
         self._lock = threading.RLock()
 
     def send(self, tensor: Any, dest: int, tag: int) -> _work.Done:
-        self._mailbox.send(flat(tensor), *self._comm._check_letter("dst", dest, tag, None))
+        self._point_to_point.send(flat(tensor), *self._comm._check_message("dst", dest, tag, None))
         return _work.Done([tensor])
 
     def recv(self, tensor: Any, source: int | None, tag: int) -> "Receipt":
         """A source of None is any other rank."""
-        self._comm._check_letter("src", source or 0, tag, None)
+        self._comm._check_message("src", source or 0, tag, None)
         others = [rank for rank in range(self._comm.size) if rank != self._comm.rank]
         receipt = Receipt(self, tensor, others if source is None else [source], tag)
         self._posted.append(receipt)
         return receipt
 
     def poll(self) -> None:
-        """Hands the letters that have come to the oldest receipts that they match."""
+        """Hands the messages that have come to the oldest receipts that they match."""
         with self._lock:
-            silent = set()  # a letter that comes in meanwhile must not go to a later receipt
+            silent = set()  # a message that comes in meanwhile must not go to a later receipt
             for receipt in self._posted[:]:
                 for source in receipt.sources:
                     if (source, receipt.tag) in silent:
                         continue
-                    if self._mailbox.has_letter(source, receipt.tag, receipt.target.flat):
+                    if self._point_to_point.has_message(source, receipt.tag, receipt.target.flat):
                         self._take(receipt, source)
                         break
                     silent.add((source, receipt.tag))
@@ -59,7 +59,7 @@ class Letters:
                 raise _work.late(limit, receipt.sources)
             if waited > next_inquiry:
                 next_inquiry = waited + min(waited, 0.5)
-                ended = [self._mailbox.has_ended(source) for source in receipt.sources]
+                ended = [self._point_to_point.has_ended(source) for source in receipt.sources]
                 if all(ended) and not receipt.is_completed():
                     raise PeerError(
                         f"recv: every rank that could send with tag {receipt.tag} has left.",
@@ -72,7 +72,7 @@ class Letters:
 
     def _take(self, receipt: "Receipt", source: int) -> None:
         try:
-            receipt.target.receive(lambda out: self._mailbox.recv(source, receipt.tag, out))
+            receipt.target.receive(lambda out: self._point_to_point.recv(source, receipt.tag, out))
         except Exception as error:
             receipt.error = error
         self._posted.remove(receipt)
@@ -80,21 +80,21 @@ class Letters:
 
 
 class Receipt(_work.Done):
-    def __init__(self, letters: Letters, tensor: Any, sources: list[int], tag: int) -> None:
+    def __init__(self, messages: Messages, tensor: Any, sources: list[int], tag: int) -> None:
         super().__init__([tensor])
-        self._letters, self.target, self.sources, self.tag = letters, Target(tensor), sources, tag
+        self._messages, self.target, self.sources, self.tag = messages, Target(tensor), sources, tag
         self.source: int | None = None  # once it is done
         self.error: Exception | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._letters.wait(self, _work.seconds(timeout))
+        self._messages.wait(self, _work.seconds(timeout))
         if self.error is not None:
             raise self.error
         return True
 
     def is_completed(self) -> bool:
         if self.source is None:
-            self._letters.poll()
+            self._messages.poll()
         return self.source is not None
 
     def exception(self) -> BaseException | None:

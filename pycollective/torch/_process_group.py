@@ -13,7 +13,7 @@ from pycollective._comm import lifecycle
 from pycollective._comm.communicator import Communicator
 from pycollective.torch import _collectives as ours
 from pycollective.torch import _joining
-from pycollective.torch._messages import Letters
+from pycollective.torch._messages import Messages
 from pycollective.torch._work import Done, Submitted, Tensors
 
 NAME = "pycollective"
@@ -55,13 +55,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._comm = _joining.join(store, rank, size, timeout.total_seconds())
-        self._letters = Letters(self._comm, timeout.total_seconds())
+        self._messages = Messages(self._comm, timeout.total_seconds())
         self._name = self._description = ""
 
     def _call(self, opts: Any, results: Tensors, fn: Callable[..., None], *arguments: Any) -> Done:
         comm = self._comm
         # A future's callback runs in the background, and may wait there for a call that it makes.
-        if getattr(opts, "asyncOp", True) and not comm._group.backlog.is_worker():
+        if getattr(opts, "asyncOp", True) and not comm._group.submit_queue.is_worker():
             return Submitted(results, comm.submit(fn, comm, *arguments))
         comm._engine.catch_up()
         fn(comm, *arguments)
@@ -139,13 +139,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, dest: int, tag: int) -> Done:
-        return self._letters.send(_only(tensors), dest, tag)
+        return self._messages.send(_only(tensors), dest, tag)
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Done:
-        return self._letters.recv(_only(tensors), source, tag)
+        return self._messages.recv(_only(tensors), source, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Done:
-        return self._letters.recv(_only(tensors), None, tag)
+        return self._messages.recv(_only(tensors), None, tag)
 
     def shutdown(self) -> None:
         try:

@@ -13,7 +13,7 @@ def test_cards_and_errors_go_down_the_tree(size=8):
         send, reach = relays.RelayedRendezvous._send, relays.RelayedRendezvous._reach_parent
 
         def spy(self, message, ranks):
-            dealt.extend(ranks if "cards" in message else ())
+            dealt.extend(ranks if "infos" in message else ())
             send(self, message, ranks)
 
         def join(transport="tcp"):
@@ -31,7 +31,7 @@ def test_cards_and_errors_go_down_the_tree(size=8):
             relays.RelayedRendezvous._reach_parent = lambda self, at: reach(self, [at[0], 0])
         detour = join()
         if world.rank == 5:
-            relays.RelayedRendezvous.exchange = lambda self, card: 1 / 0
+            relays.RelayedRendezvous.exchange = lambda self, info: 1 / 0
         with pytest.raises(ZeroDivisionError if world.rank == 5 else pc.PeerError) as caught:
             join()
         assert world.rank == 5 or list(caught.value.ranks) == [5]

@@ -13,7 +13,7 @@ import pytest
 
 import pycollective as pc
 from pycollective._bootstrap import launchers, network
-from pycollective._core import Node
+from pycollective._core import Endpoint
 from tests.processes import free_address, launcher, run, script, started
 
 REPORT = """
@@ -121,7 +121,7 @@ def test_two_jobs_at_once_under_a_scheduler_with_their_first_port_taken(
             patch.setenv(variable, value)
         port = launchers.detect().address.ports[0]
     with contextlib.ExitStack() as stack:
-        other = Node(b"another job's key".ljust(32), 0, 1, 30)
+        other = Endpoint(b"another job's key".ljust(32), 0, 1, 30)
         stack.callback(other.release)
         other.listen(socket.create_server(("127.0.0.1", port)))
         command = [sys.executable, script(tmp_path, REPORT)]

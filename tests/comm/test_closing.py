@@ -18,7 +18,7 @@ def test_exit_counts_as_a_last_call(tmp_path, job):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_exit_delivers_letters(tmp_path, job):
+def test_exit_delivers_messages(tmp_path, job):
     program = """
         comm = pc.init()
         if comm.rank == 0:
@@ -32,7 +32,7 @@ def test_exit_delivers_letters(tmp_path, job):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_letter_that_nobody_receives_is_harmless(tmp_path, job):
+def test_a_message_that_nobody_receives_is_harmless(tmp_path, job):
     program = """
         import mpi4py
         mpi4py.rc.thread_level = "funneled"
@@ -51,7 +51,7 @@ def test_a_letter_that_nobody_receives_is_harmless(tmp_path, job):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_letters_that_nobody_receives_use_up_no_communicators(tmp_path):
+def test_messages_that_nobody_receives_use_up_no_communicators(tmp_path):
     program = """
         comm = pc.init()
         with comm.split(0) as group:

@@ -111,8 +111,8 @@ def test_a_rank_that_raises_before_mpi_init(tmp_path):
 def test_an_mpi_error_keeps_its_reason(tmp_path):
     program = """
         from pycollective._transports import mpi_transport
-        original = mpi_transport.endpoint
-        mpi_transport.endpoint = lambda comm, *rest: original(comm.Split(comm.rank), *rest)
+        original = mpi_transport.open_on
+        mpi_transport.open_on = lambda comm, *rest: original(comm.Split(comm.rank), *rest)
         pc.init().barrier()
     """
     assert "Invalid rank" in run_job(tmp_path, JOBS[2], program, size=2).stderr
@@ -139,10 +139,10 @@ def test_a_rank_that_leaves_too_many_control_frames_unread_is_cut_off():
 
 def test_more_ranks_than_the_shared_slots_serve():
     def rank(world):
-        assert group.BOARD_RANKS == 1024
-        group.BOARD_RANKS = 2
+        assert group.MOST_SLOT_RANKS == 1024
+        group.MOST_SLOT_RANKS = 2
         comm = world.split(0)
-        assert world._group.has_board and not comm._group.has_board
+        assert world._group.has_slots and not comm._group.has_slots
         return comm.allreduce(np.ones(50_000))[-1], comm.reduce_scatter(np.ones(9)).tolist()
 
     assert pc.run(rank, 3) == [(3, [3, 3, 3])] * 3

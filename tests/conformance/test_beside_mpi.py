@@ -37,8 +37,8 @@ def test_native_is_mpis_own(comm, monkeypatch):
 @pytest.mark.parametrize("transport", ["shm", "tcp", "mpi"])
 def test_from_mpi_leaves_the_programs_traffic_alone(mpi, transport):
     half = mpi.COMM_WORLD.Split(mpi.COMM_WORLD.rank % 2)
-    letter = np.zeros(1)
-    wildcard = half.Irecv(letter, mpi.ANY_SOURCE, mpi.ANY_TAG)
+    message = np.zeros(1)
+    wildcard = half.Irecv(message, mpi.ANY_SOURCE, mpi.ANY_TAG)
     with pc.from_mpi(half, transport=transport) as comm:
         assert (comm.rank, comm.size, comm.transport) == (half.rank, half.size, transport)
         assert comm.allreduce(np.ones(5000))[0] == half.size
@@ -46,7 +46,7 @@ def test_from_mpi_leaves_the_programs_traffic_alone(mpi, transport):
         comm.barrier()
         half.Send(np.ones(1), (half.rank + 1) % half.size)
         wildcard.Wait()
-        assert letter[0] == 1
+        assert message[0] == 1
 
         # Rank 1 cannot reach the barrier until rank 0's MPI has made progress inside it.
         large, request = np.ones((200_000, 2)), mpi.REQUEST_NULL

@@ -50,9 +50,9 @@ def test_a_direct_call_runs_after_them(comm):
 def test_a_send_does_not_wait_for_a_submitted_recv(comm):
     before, after = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
     if comm.size > 1:
-        letter = comm.submit(comm.recv, before)
+        message = comm.submit(comm.recv, before)
         comm.send(comm.rank, after)
-        assert letter.result() == before
+        assert message.result() == before
     comm.submit(comm.send, "first", after)
     comm.send("second", after)
     assert [comm.recv(before), comm.recv(before)] == ["first", "second"]

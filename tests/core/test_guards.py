@@ -16,7 +16,7 @@ import pycollective as pc
 from pycollective._bootstrap.network import parse_address
 from pycollective._bootstrap.token import key_of
 from pycollective._comm import faults
-from pycollective._core import Engine, Node
+from pycollective._core import Endpoint, Engine
 from tests.processes import free_address
 
 CHALLENGE_BYTES, CONTROL = 32, 1
@@ -116,12 +116,12 @@ def test_malformed_control_frames():
     rng, key, answered = random.Random(0), key_of("token"), 0
     sizes = {2: 40, 3: 24 + 256 * 256, 4: 2592}  # of a status, a history and a fault
     for _ in range(150):
-        node = Node(key, 0, 2, 30)
-        node.start(5, 1)
-        engine = Engine(node, 9, [0, 1], 0, 1, 60, 0)
+        endpoint = Endpoint(key, 0, 2, 30)
+        endpoint.start(5, 1)
+        engine = Engine(endpoint, 9, [0, 1], 0, 1, 60, 0)
         listener = socket.create_server(("127.0.0.1", 0))
         address = listener.getsockname()
-        node.listen(listener)
+        endpoint.listen(listener)
         with knock(address) as line, contextlib.suppress(ConnectionError):
             authenticate(line, key, 5)
             for _ in range(10):
@@ -134,10 +134,10 @@ def test_malformed_control_frames():
                 line.sendall(struct.pack("IIQ", kind, size, rng.choice([9, 9, 9, 1])) + payload)
             answered += bool(last_words(line))
         if engine.failed:
-            engine.support = types.SimpleNamespace(explain=faults.explain)
+            engine.callbacks = types.SimpleNamespace(explain=faults.explain)
             with pytest.raises(pc.CollectiveError):
                 engine.raise_fault()
         engine.closed = True
         engine.release()
-        node.release()
+        endpoint.release()
     assert answered > 20

@@ -70,7 +70,7 @@ WITHOUT_A_LAUNCHER = """
     join(store=store)
     use()
     dist.destroy_process_group()
-    if rank == 0:  # it leaves the keys of half a meeting behind
+    if rank == 0:  # it leaves the keys of half a bootstrap behind
         with pytest.raises(pc.CollectiveTimeout, match="rank 1 had not joined"):
             join(store=store, timeout=timedelta(seconds=0.2))
         dist.distributed_c10d._world.group_count = 0

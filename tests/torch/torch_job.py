@@ -147,10 +147,10 @@ def checkpoints(folder):
 
 
 def in_the_background(rank, size):
-    """Rank 0's call stays open until the others have its letter."""
-    x, letter = torch.ones(3), torch.zeros(1)
+    """Rank 0's call stays open until the others have its message."""
+    x, message = torch.ones(3), torch.zeros(1)
     if rank:
-        dist.recv(letter, 0)
+        dist.recv(message, 0)
     work = dist.all_reduce(x, async_op=True)
     if rank == 0:
         doubled = work.get_future().then(lambda future: future.value()[0] * 2)
@@ -158,13 +158,13 @@ def in_the_background(rank, size):
             work.wait(timedelta(seconds=0.05))
         assert not work.is_completed()
         for other in range(1, size):
-            dist.send(letter, other)
+            dist.send(message, other)
         assert doubled.wait().tolist() == [2 * size] * 3
     dist.all_reduce(x)
     assert work.is_completed() and x.tolist() == [size * size] * 3
 
 
-def letters(rank, size):
+def messages(rank, size):
     after, before = (rank + 1) % size, (rank - 1) % size
     inbox = [torch.zeros(200_000) for _ in range(3)]
     works = [dist.irecv(box, before, tag=tag) for box, tag in zip(inbox, (7, 7, 1), strict=True)]
@@ -307,7 +307,7 @@ def main():
         dist.destroy_process_group(subgroups[0])
     beyond_gloo(rank, size)
     in_the_background(rank, size)
-    letters(rank, size)
+    messages(rank, size)
     data_parallel(gloo)
     device_mesh(size)
     checkpoints(sys.argv[1])

@@ -12,7 +12,7 @@ from pycollective._collectives.context import Context
 from pycollective._transports import nccl
 from pycollective._values import arrays, devices
 from pycollective._values.devices import Span
-from pycollective._values.libraries import Layout
+from pycollective._values.libraries import ArrayLayout
 from pycollective._values.out import check_fit, fill
 
 
@@ -24,7 +24,7 @@ def prepare(
     if starts is not None:
         shape = (starts[rank + 1] - starts[rank], *x.shape[1:])
         shares = [start * (x.size // max(len(x), 1)) for start in starts]
-    layout = Layout(arrays.result_dtype(x.dtype, call.op), shape)
+    layout = ArrayLayout(arrays.result_dtype(x.dtype, call.op), shape)
     if out is not None:
         check_fit(out, *layout)
     if not elementwise.is_float_array(x) and call.lossy:
@@ -39,7 +39,7 @@ def prepare(
         with x.device:
             source, result = devices.contiguous(x), None
             if context.keeps_result(call):
-                result = devices.landing(out, layout)
+                result = devices.recv_buffer(out, layout)
                 in_place = (shares[rank] if shares else 0) * x.itemsize
                 source = devices.apart(
                     source, result, in_place if layout.dtype == x.dtype else None
@@ -56,7 +56,9 @@ def prepare(
 def _by_nccl(context: Context, call: Call, x: Any, result: Any, shares: list[int] | None) -> None:
     dtype = arrays.working_dtype(x.dtype, call.op)
     x = x.astype(dtype, copy=False)
-    total = None if result is None else devices.landing(result, Layout(dtype, result.shape))
+    total = (
+        None if result is None else devices.recv_buffer(result, ArrayLayout(dtype, result.shape))
+    )
     unit, *how = nccl.reduction(dtype, call.op)
     source = x.data.ptr
     target = source if total is None or not total.size else total.data.ptr  # which is not written

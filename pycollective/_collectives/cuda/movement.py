@@ -1,6 +1,6 @@
 """Broadcast, scatter, gather and allgather of device arrays.
 
-The ranks first exchange tickets, which say what is coming. The data then goes by NCCL, or else
+The ranks first exchange headers, which say what is coming. The data then goes by NCCL, or else
 through pinned memory, in one ordinary call for each chunk.
 """
 
@@ -15,7 +15,7 @@ from pycollective._errors import OutMismatchError
 from pycollective._transports import nccl
 from pycollective._values import arrays, devices, kind, subclasses
 from pycollective._values import out as outs
-from pycollective._values.devices import Span, Ticket
+from pycollective._values.devices import DeviceHeader, Span
 
 _WORDS = kind.named("a GPU array")
 
@@ -31,19 +31,19 @@ def move(comm: Any, call: Call, x: Any, counts: Any, out: Any) -> Any:
             scatters = call.collective == "scatter"
             shares = arrays.ARRAYS.split(x, comm.size, counts) if scatters else [x]
             longest = max(share.nbytes for share in shares)
-            tickets = [Ticket(share.dtype, share.shape, longest) for share in shares]
-            sent, counts = tickets if scatters else tickets[0], None
+            headers = [DeviceHeader(share.dtype, share.shape, longest) for share in shares]
+            sent, counts = headers if scatters else headers[0], None
     result = comm._move_as_it_is(call.codes(), sent, counts, out)
-    return redeem(comm, call, result, x, shares, out) if type(result) is Ticket else result
+    return finish(comm, call, result, x, shares, out) if type(result) is DeviceHeader else result
 
 
-def _size(ticket: Ticket) -> int:
-    return math.prod(ticket.shape) * ticket.dtype.itemsize
+def _size(header: DeviceHeader) -> int:
+    return math.prod(header.shape) * header.dtype.itemsize
 
 
 @contextlib.contextmanager
 def _committed(comm: Any) -> Iterator[None]:
-    """Once the tickets are out the other ranks count on this one, between its calls too."""
+    """Once the headers are out the other ranks count on this one, between its calls too."""
     try:
         yield
     except BaseException as error:
@@ -69,13 +69,13 @@ def _options(call: Call) -> dict[str, Any]:
     return {**root, "compress": call.compress, "algorithm": call.algorithm}
 
 
-def redeem(
-    comm: Any, call: Call, ticket: Ticket, x: Any, shares: list[Any] | None, out: Any
+def finish(
+    comm: Any, call: Call, header: DeviceHeader, x: Any, shares: list[Any] | None, out: Any
 ) -> Any:
     """The rest of a broadcast or a scatter. `shares` are the root's."""
     scatters = call.collective == "scatter"
     with _committed(comm), devices.device_of(*((x,) if shares else (out, x))):
-        result, sources = devices.landing(out, ticket), []
+        result, sources = devices.recv_buffer(out, header), []
         target = Span.of(result)
         if shares:
             starts = [0, *itertools.accumulate(share.nbytes for share in shares)]
@@ -89,7 +89,7 @@ def redeem(
             source = sources[0] if sources else target
             steps = [("broadcast", source.address, target.address, target.size, call.root)]
         if not _by_nccl(comm, call, steps):
-            _spread_by_host(comm, call, sources, target, ticket.longest)
+            _spread_by_host(comm, call, sources, target, header.longest)
     return comm._or_refuse(lambda: outs.fill(out, result))
 
 
@@ -113,20 +113,20 @@ def _spread_by_host(comm: Any, call: Call, sources: list[Span], target: Span, lo
 
 def _gather(comm: Any, call: Call, x: Any, out: Any) -> Any:
     keeps = call.collective == "allgather" or call.root == comm.rank
-    own = Ticket(x.dtype, x.shape, 0)
-    tickets = comm._run(call.codes(), _WORDS, lambda: comm._engine.allgather(own))
-    sizes = list(map(_size, tickets))
+    own = DeviceHeader(x.dtype, x.shape, 0)
+    headers = comm._run(call.codes(), _WORDS, lambda: comm._engine.allgather(own))
+    sizes = list(map(_size, headers))
     with _committed(comm), x.device:
         source, joined, targets = devices.contiguous(x), None, []
         if keeps and out is not None:
             with contextlib.suppress(OutMismatchError):  # it is raised once the data has moved
-                joined = devices.landing(out, outs.joined(tickets))
+                joined = devices.recv_buffer(out, outs.joined(headers))
         if joined is not None:
             starts = [0, *itertools.accumulate(sizes)]
             targets = [Span(joined, a, b - a) for a, b in itertools.pairwise(starts)]
             source = devices.apart(source, joined, -starts[comm.rank])
         elif keeps:
-            targets = [Span.of(devices.landing(None, ticket)) for ticket in tickets]
+            targets = [Span.of(devices.recv_buffer(None, header)) for header in headers]
         address = Span.of(source).address
         steps: list[nccl.Step]
         if call.collective == "allgather":

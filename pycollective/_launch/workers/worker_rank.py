@@ -18,13 +18,13 @@ from pycollective._bootstrap import network
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.settings import Settings
 from pycollective._comm import lifecycle, start
-from pycollective._core import Node
+from pycollective._core import Endpoint
 from pycollective._errors import CollectiveError, PeerError
 from pycollective._launch import task
 
 
 @dataclass(frozen=True)
-class Invitation:
+class JoinInfo:
     address: str
     size: int
     token: str = field(repr=False)  # an engine may log a task's arguments
@@ -53,17 +53,17 @@ def _is_echo(error: BaseException | None) -> bool:
     return isinstance(error, PeerError)
 
 
-class Guest:
+class WorkerRank:
     """One rank's one attempt. It is `exclusive` if its process runs no other task meanwhile."""
 
     def __init__(self, rank: int, settings: Settings, exclusive: bool = True) -> None:
         self.rank, self._settings, self._exclusive = rank, settings, exclusive
         self._listener: socket.socket | None = None
-        self._node: Node | None = None
+        self._endpoint: Endpoint | None = None
         self._dismissal: CollectiveError | None = None
         self.started = False
 
-    def invite(self, hosts: Sequence[str]) -> Invitation:
+    def listen(self, hosts: Sequence[str]) -> JoinInfo:
         """For rank 0. `hosts` has each rank's, by the name or address that the engine uses."""
         if len(set(hosts)) == 1 or all(map(_is_loopback, hosts)):
             bound: str | None = network.LOOPBACK
@@ -74,39 +74,39 @@ class Guest:
             host = str(ipaddress.ip_interface(own[0]).ip)
         self._listener = network.listen(bound)
         address = Address(host, (self._listener.getsockname()[1],))
-        return Invitation(str(address), len(hosts), secrets.token_hex(32))
+        return JoinInfo(str(address), len(hosts), secrets.token_hex(32))
 
     def work(
         self,
-        meet: Callable[[], Invitation],
+        meet: Callable[[], JoinInfo],
         load: Callable[[], tuple[Callable[..., Any], Sequence[Any]]],
     ) -> Outcome:
         """Joins, and calls the function that `load` gives with its arguments. Loading comes after
         joining, so that the other ranks hear if it fails, and wait for it if it is slow."""
         self.started = True
         try:
-            invitation = meet()
-            comm = start.join_invited(
-                Address.parse(invitation.address),
-                invitation.size,
+            join_info = meet()
+            comm = start.join_listening(
+                Address.parse(join_info.address),
+                join_info.size,
                 self.rank,
-                invitation.token,
+                join_info.token,
                 self._settings,
                 self._listener,
                 self._watch,
             )
-            self._node = comm._group.job.node
+            self._endpoint = comm._group.job.endpoint
             self._watch()
             with start.hosting(comm, self._exclusive):
                 fn, args = load()
                 pickled = task.pickle_result(fn(comm, *args))
-            lifecycle.close(lifecycle.of_node(self._node))
+            lifecycle.close(lifecycle.of_endpoint(self._endpoint))
             return Outcome(self.rank, pickled)
         except BaseException as error:
             moment, trace = time.time(), traceback.format_exc()
-            if self._node is not None:
+            if self._endpoint is not None:
                 with contextlib.suppress(Exception):
-                    lifecycle.close(lifecycle.of_node(self._node), error)
+                    lifecycle.close(lifecycle.of_endpoint(self._endpoint), error)
             return Outcome(self.rank, task.pickle_error(error), trace, _is_echo(error), moment)
         finally:
             if self._listener is not None:
@@ -115,8 +115,8 @@ class Guest:
     def dismiss(self, reason: str) -> None:
         """From another thread: the rank raises in its next call, or its present one."""
         self._dismissal = PeerError(f"rank {self.rank} was stopped: {reason}.", [self.rank])
-        if self._node is not None:
-            for group in lifecycle.of_node(self._node):
+        if self._endpoint is not None:
+            for group in lifecycle.of_endpoint(self._endpoint):
                 group.engine.fail(self._dismissal)
         elif self._listener is not None and not self.started:
             self._listener.close()

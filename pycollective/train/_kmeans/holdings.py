@@ -113,11 +113,11 @@ class Holdings:
 
     def own_labels(self) -> Labels:
         """The labels of this rank's rows, wherever those are."""
-        letters: list[list[Any]] = [[] for _ in range(self._comm.size)]
+        messages: list[list[Any]] = [[] for _ in range(self._comm.size)]
         for origin, start, points in self.blocks:
-            letters[origin].append((start, points.labels))
+            messages[origin].append((start, points.labels))
         labels = np.empty(len(self._own), np.int32)
-        for theirs in self._comm.alltoall(letters):
+        for theirs in self._comm.alltoall(messages):
             for start, part in theirs:
                 labels[start : start + len(part)] = part
         return labels

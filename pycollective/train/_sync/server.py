@@ -24,7 +24,7 @@ from pycollective.train._sync.server_thread import AWAIT, CLOCK, CLOSING, OWE, P
 
 # `send` never waits, so a rank that only pushes must now and then let a slower owner catch up.
 MOST_UNCONFIRMED_BYTES = 1 << 23
-LETTER_BYTES = 1 << 10  # about what a letter takes beyond its data
+MESSAGE_BYTES = 1 << 10  # about what a message takes beyond its data
 
 
 def _check_threads(comm: pc.Communicator) -> None:
@@ -128,7 +128,7 @@ class ParameterServer:
                 part = change[places]
                 service.submit(owner, part if rows is None else (PUSH, rows, part))
                 if owner != self._comm.rank:
-                    self._unconfirmed[owner] += part.nbytes + LETTER_BYTES
+                    self._unconfirmed[owner] += part.nbytes + MESSAGE_BYTES
 
     def clock(self) -> None:
         """Ends this rank's iteration: its clock, which starts at 0, goes up by one. Never waits."""
@@ -176,7 +176,7 @@ class ParameterServer:
 
     @contextlib.contextmanager
     def _call(self, name: str) -> Iterator[Service]:
-        """A call that is left halfway ends the server, since its letters are out of step."""
+        """A call that is left halfway ends the server, since its messages are out of step."""
         with self._calling:
             if self._final is not None:
                 raise ValueError("This ParameterServer is closed.")

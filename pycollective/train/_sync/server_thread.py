@@ -1,4 +1,4 @@
-"""The thread that serves a rank's shard to the other ranks, and the letters that it understands.
+"""The thread that serves a rank's shard to the other ranks, and the messages that it understands.
 
 Requests and replies have a communicator each, so that the thread takes all of the one kind, and a
 caller waits for the other in a plain `recv`, with its timeout, its report and its errors.

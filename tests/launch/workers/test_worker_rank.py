@@ -10,19 +10,19 @@ import pytest
 import pycollective as pc
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, resolve
 from pycollective._launch.workers import driver
-from pycollective._launch.workers.worker_rank import Guest
+from pycollective._launch.workers.worker_rank import WorkerRank
 from tests.processes import ROOT, free_address, script, started
 from tests.test_examples import blocks
 
 
-def guests(*ranks):
-    return [Guest(rank, resolve(), exclusive=False) for rank in ranks]
+def worker_ranks(*ranks):
+    return [WorkerRank(rank, resolve(), exclusive=False) for rank in ranks]
 
 
 def test_a_task_that_is_run_again_fails_and_leaves_the_job_alone():
-    first, second, again = guests(0, 1, 1)
-    invitation = first.invite(["node", "node"])
-    assert invitation.address.startswith("127.0.0.1:") and invitation.token not in repr(invitation)
+    first, second, again = worker_ranks(0, 1, 1)
+    join_info = first.listen(["node", "node"])
+    assert join_info.address.startswith("127.0.0.1:") and join_info.token not in repr(join_info)
     joined, retried = threading.Event(), threading.Event()
 
     def rank(comm):
@@ -30,9 +30,9 @@ def test_a_task_that_is_run_again_fails_and_leaves_the_job_alone():
         retried.wait(60)
         return comm.allreduce(1)
 
-    job = lambda: invitation, lambda: (rank, ())
+    job = lambda: join_info, lambda: (rank, ())
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        futures = [pool.submit(guest.work, *job) for guest in (first, second)]
+        futures = [pool.submit(worker_rank.work, *job) for worker_rank in (first, second)]
         assert joined.wait(60)
         late = again.work(*job)
         retried.set()
@@ -42,11 +42,11 @@ def test_a_task_that_is_run_again_fails_and_leaves_the_job_alone():
 
 
 def test_dismissing_rank_0_releases_those_that_wait_to_join():
-    first, second = guests(0, 1)
-    invitation = first.invite(["node"] * 3)
+    first, second = worker_ranks(0, 1)
+    join_info = first.listen(["node"] * 3)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        job = lambda: invitation, lambda: (print, ())
-        futures = [pool.submit(guest.work, *job) for guest in (first, second)]
+        job = lambda: join_info, lambda: (print, ())
+        futures = [pool.submit(worker_rank.work, *job) for worker_rank in (first, second)]
         while not first.started:
             concurrent.futures.wait(futures, 0.01)
         first.dismiss("the test says so")

@@ -155,7 +155,7 @@ def test_nothing_is_left_in_the_workers(engine):
         tasks = pathlib.Path("/proc/self/task")
         seen = {
             "groups": len(pc._lifecycle._open),
-            "ranks": len(pc._start._guests),
+            "ranks": len(pc._start._worker_ranks),
             "segments": maps.count("memfd:"),
             "variables": [name for name in os.environ if "PYCOLLECTIVE" in name],
         }

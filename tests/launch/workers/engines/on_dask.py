@@ -194,7 +194,7 @@ def test_nothing_is_left_on_the_cluster(session, until):
         return [key for key in dask_scheduler.tasks if str(key).startswith(("pycoll", "bytes"))]
 
     until(lambda: not session.run_on_scheduler(ours))
-    until(lambda: not any(session.run(lambda: len(_tasks._guests)).values()))
+    until(lambda: not any(session.run(lambda: len(_tasks._worker_ranks)).values()))
 
 
 def test_the_manual(session):

@@ -47,7 +47,7 @@ def test_a_wrong_out_loses_nothing(comm):
     assert_same([comm.recv(before), comm.recv(before)], [np.arange(100), "next"])
 
 
-def test_probe_names_a_source_whose_letter_is_here(comm):
+def test_probe_names_a_source_whose_message_is_here(comm):
     assert comm.probe() is None and comm.probe(timeout=0.01) is None
     comm.barrier()
     for dest in range(comm.size):
@@ -74,7 +74,7 @@ def test_close_delivers(comm):
             assert sub.recv(0).sum() == 1_000_000
 
 
-def test_letters_that_nobody_receives_do_not_hold_close_up(comm):
+def test_messages_that_nobody_receives_do_not_hold_close_up(comm):
     with comm.split(0) as sub:
         sub.send(np.ones(100), neighbours(sub)[0])
     assert comm.allreduce(1) == comm.size
