@@ -2,7 +2,9 @@
 
 import os
 import platform
+import runpy
 from glob import glob
+from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
@@ -15,14 +17,30 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+GENERATED = Path("build/generated")
+
+
+def write_codes() -> None:
+    """Writes the enums of pycollective/_core/codes.py for C and for Cython."""
+    enums = runpy.run_path("pycollective/_core/codes.py")["ENUMS"]
+    header, declarations = ["#pragma once"], ['cdef extern from "codes.h":']
+    for enum, codes in enums.items():
+        members = ", ".join(f"PC_{name} = {code}" for name, code in codes.items())
+        header.append(f"enum pc_{enum} {{ {members} }};")
+        declarations.append(f"    enum: {', '.join(f'PC_{name}' for name in codes)}")
+    GENERATED.mkdir(parents=True, exist_ok=True)
+    for name, lines in (("codes.h", header), ("codes.pxd", declarations)):
+        path, text = GENERATED / name, "\n".join([*lines, ""])
+        if not path.exists() or path.read_text() != text:  # so that nothing is rebuilt needlessly
+            path.write_text(text)
 
 
 def extension(name: str, sources: list[str], *flags: str) -> Extension:
     return Extension(
         f"pycollective.{name}",
         sources,
-        depends=sorted(glob("csrc/**/*.h", recursive=True)),
-        include_dirs=["csrc", numpy.get_include()],
+        depends=[*sorted(glob("csrc/**/*.h", recursive=True)), str(GENERATED / "codes.h")],
+        include_dirs=["csrc", str(GENERATED), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*FLAGS, "-fvisibility=hidden", *flags],
         libraries=["m", "pthread"],
@@ -50,11 +68,12 @@ extensions = [
     ),
 ]
 
+write_codes()
 setup(
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",
-        include_path=["csrc"],
+        include_path=["csrc", str(GENERATED)],
         compiler_directives={
             "language_level": 3,
             "infer_types": True,

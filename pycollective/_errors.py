@@ -1,8 +1,12 @@
-"""The exceptions that a collective raises when the fault is not only this rank's."""
+"""The exceptions that collectives raise, and how to find the cause among several failures."""
 
 import contextlib
+import enum
 import errno
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class CollectiveError(RuntimeError):
@@ -35,6 +39,30 @@ class CollectiveTimeout(CollectiveError):
 
 class OutMismatchError(MismatchError, ValueError):
     """`out` does not fit what other ranks sent: a bad argument here, or a disagreement."""
+
+
+class Blame(enum.IntEnum):
+    """How likely it is that a rank's failure is what made a job fail, from most to least."""
+
+    LOST = 0  # its process went away without a word
+    RAISED = 1
+    SECONDARY = 2  # it raised because another rank had failed
+    KILLED = 3  # by the launcher, because another rank had failed
+
+    @classmethod
+    def of(cls, error: BaseException | None) -> "Blame":
+        """SECONDARY for a PeerError, and for an exception that was raised because of one."""
+        for _ in range(100):  # a chain of exceptions can be a cycle
+            if error is None or isinstance(error, PeerError):
+                break
+            error = error.__cause__ or error.__context__
+        return cls.SECONDARY if isinstance(error, PeerError) else cls.RAISED
+
+
+def root_cause(failures: Iterable[tuple[Blame, float, T]]) -> T | None:
+    """The failure to report, of (blame, time, failure): the earliest of the most to blame."""
+    first = min(failures, key=lambda failure: failure[:2], default=None)
+    return None if first is None else first[2]
 
 
 @contextlib.contextmanager

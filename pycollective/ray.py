@@ -18,8 +18,9 @@ import cloudpickle
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
 from pycollective._errors import CollectiveError, CollectiveTimeout
 from pycollective._launch import task
+from pycollective._launch.task import Outcome
 from pycollective._launch.workers import driver
-from pycollective._launch.workers.worker_rank import JoinInfo, Outcome, WorkerRank
+from pycollective._launch.workers.worker_rank import JoinInfo, WorkerRank
 
 with driver.extra("ray", "ray"):
     import ray

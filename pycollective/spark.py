@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
+from pycollective._bootstrap.supervisor_link import GRACE_SECONDS
 from pycollective._errors import CollectiveError
 from pycollective._launch import task
-from pycollective._launch.supervisor import GRACE_SECONDS
+from pycollective._launch.task import Outcome
 from pycollective._launch.workers import driver
-from pycollective._launch.workers.worker_rank import JoinInfo, Outcome, WorkerRank
+from pycollective._launch.workers.worker_rank import JoinInfo, WorkerRank
 
 with driver.extra("spark", "pyspark", "py4j"):
     import pyspark

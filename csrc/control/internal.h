@@ -7,7 +7,7 @@
 
 extern pthread_mutex_t pc_lock;
 
-enum pc_frame_type { PC_PING, PC_BYE, PC_CUT, PC_STATUS, PC_HISTORY, PC_FAULT, PC_NO_MONITOR, PC_VOTE };
+enum pc_frame_type { PC_PING, PC_BYE, PC_STATUS, PC_HISTORY, PC_FAULT, PC_NO_MONITOR, PC_VOTE, PC_CUT };
 
 typedef struct {
     uint32_t type, size; /* of the payload that follows */
@@ -70,6 +70,7 @@ static inline bool pc_endpoint_is_overdue(const pc_endpoint *endpoint, double no
 /* membership.c */
 void pc_peer_cut_off(pc_endpoint *endpoint, int rank, enum pc_fault_kind kind, int error);
 void pc_peer_disconnect(pc_endpoint *endpoint, int rank, int error); /* its last control socket has failed */
+void pc_endpoint_resume(pc_endpoint *endpoint, double now);   /* after this process was stopped */
 void pc_vote_keep(pc_monitor *c, int rank, const pc_frame *frame, const void *payload);
 
 /* thread.c */

@@ -24,6 +24,14 @@ static bool proves_death(const pc_endpoint *endpoint, const pc_peer *peer, int e
     return !resumed || (peer->connected && now > resumed + endpoint->beat);
 }
 
+/* From now on only a connection makes us a witness, so we open one to every rank on this host. */
+void pc_endpoint_resume(pc_endpoint *endpoint, double now) {
+    endpoint->resumed = now;
+    for (int rank = 0; rank < endpoint->size; rank++)
+        if (endpoint->peers[rank].address[PC_CONTROL_ROUTE].storage.ss_family == AF_UNIX)
+            pc_send_frame(endpoint, rank, PC_PING, 0, NULL, 0);
+}
+
 void pc_peer_disconnect(pc_endpoint *endpoint, int rank, int error) {
     pc_peer *peer = &endpoint->peers[rank];
     peer->gone = true;

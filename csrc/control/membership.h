@@ -7,13 +7,6 @@
 #pragma once
 #include "control/monitor.h"
 
-enum pc_health {
-    PC_UNREACHED, /* no connection yet */
-    PC_REACHABLE,
-    PC_CUT_OFF, /* for good, though it may be alive */
-    PC_GONE     /* it said that it has left, or it was on this host and its sockets have closed */
-};
-
 enum pc_health pc_member_health(pc_monitor *c, int rank);
 void pc_member_cut_off(pc_monitor *c, int rank); /* in all the monitors that we share with it */
 

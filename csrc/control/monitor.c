@@ -80,10 +80,15 @@ static void adopt(pc_monitor *c, const pc_fault *fault) {
     atomic_store_explicit(&c->failed, true, memory_order_release);
 }
 
-static void blame(pc_monitor *c, enum pc_fault_kind kind, int rank, uint64_t call, const char *text) {
+static pc_fault fault_of(pc_monitor *c, enum pc_fault_kind kind, int rank, uint64_t call, const char *text) {
     pc_fault fault = {.kind = kind, .reporter = c->rank, .rank_count = 1, .ranks = {rank}, .call = call};
     snprintf(fault.text, sizeof fault.text, "%s", text);
     if (call) recall(c, call, &fault.calls[0]);
+    return fault;
+}
+
+static void blame(pc_monitor *c, enum pc_fault_kind kind, int rank, uint64_t call, const char *text) {
+    pc_fault fault = fault_of(c, kind, rank, call, text);
     adopt(c, &fault);
 }
 
@@ -237,6 +242,14 @@ void pc_monitor_close(pc_monitor *c) {
 void pc_monitor_fail(pc_monitor *c, enum pc_fault_kind kind, int rank, uint64_t call, const char *text) {
     pthread_mutex_lock(&pc_lock);
     blame(c, kind, rank, call, text);
+    pthread_mutex_unlock(&pc_lock);
+}
+
+void pc_monitor_raise(pc_monitor *c, enum pc_cause cause, uint64_t call, const char *text) {
+    pthread_mutex_lock(&pc_lock);
+    pc_fault fault = fault_of(c, PC_FAILED, c->rank, call, text);
+    fault.cause = cause;
+    adopt(c, &fault);
     pthread_mutex_unlock(&pc_lock);
 }
 

@@ -8,27 +8,16 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "codes.h"
 #include "control/endpoint.h"
 #include "control/signature.h"
 
 #define PC_HISTORY_LENGTH 256
 #define PC_FAULT_RANKS 256
 
-enum pc_fault_kind {
-    PC_MISMATCH = 1,   /* ranks[0] and ranks[1] made calls[0] and calls[1] */
-    PC_DIED,           /* it was on the reporter's host, and its sockets closed without a goodbye */
-    PC_DISCONNECTED,   /* it may be alive; `text` is the system's reason, if there is one */
-    PC_SILENT,         /* no heartbeat for silence_timeout */
-    PC_LEFT,           /* it closed, or exited, before making `call`; 0 for a send */
-    PC_FAILED,         /* `text` is the cause */
-    PC_TIMEOUT,        /* `ranks` had not reached calls[0], or a send if `call` is 0 */
-    PC_NO_DESCRIPTORS, /* ranks[0] could not open a socket */
-    PC_FORKED,         /* this and the next are not told to others */
-    PC_STOPPED
-};
-
+/* The first failure of a communicator. Fault in _core/codes.py says what each kind holds. */
 typedef struct {
-    int32_t kind, reporter, rank_count, ranks[PC_FAULT_RANKS];
+    int32_t kind, cause, reporter, rank_count, ranks[PC_FAULT_RANKS];
     uint64_t call;
     pc_signature calls[2]; /* a size of 0 means no longer on record */
     char text[1024];
@@ -104,6 +93,7 @@ static inline void pc_monitor_complete(pc_monitor *c) {
 
 /* Each of these makes the monitor fail on all ranks, unless it has failed already. */
 void pc_monitor_fail(pc_monitor *c, enum pc_fault_kind kind, int rank, uint64_t call, const char *text);
+void pc_monitor_raise(pc_monitor *c, enum pc_cause cause, uint64_t call, const char *text); /* our own exception */
 void pc_monitor_time_out(pc_monitor *c, uint64_t call, int awaited); /* takes up to 0.5 s */
 void pc_monitor_dispute(pc_monitor *c, int rank); /* its frame had another history_hash; takes up to 2 s */
 

@@ -11,7 +11,7 @@ typedef struct {
     uint64_t history_hash;
     uint16_t size;
     uint8_t cut;     /* some integers did not fit */
-    uint8_t refused; /* the rank raised instead, and `bytes` is the cause, as text */
+    uint8_t refused; /* a pc_cause: if not 0, the rank raised instead, and `bytes` is the message */
     uint8_t bytes[244];
 } pc_signature;
 

@@ -58,7 +58,7 @@ static void keep_time(double now, double stalled) {
     }
     for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next) {
         if (now < endpoint->next_beat) continue;
-        if (pc_endpoint_is_overdue(endpoint, now)) endpoint->resumed = now;
+        if (pc_endpoint_is_overdue(endpoint, now)) pc_endpoint_resume(endpoint, now);
         endpoint->next_beat = now + endpoint->beat;
         pc_monitors_beat(endpoint);
         for (int rank = 0; rank < endpoint->size; rank++) {

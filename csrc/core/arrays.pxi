@@ -6,21 +6,10 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_Scalar(void *data, cnp.dtype descr, void *base)
     int NPY_ARRAY_CARRAY_RO, NPY_ARRAY_CARRAY
 
-# In the order of _codes.DTYPES, _codes.OPS and _codes.Word.
-cdef enum:
-    BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64
-    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, LONGDOUBLE, COMPLEX64, COMPLEX128, CLONGDOUBLE, DTYPE_COUNT
-
-cdef enum:
-    NO_OP, SUM, PROD, MIN, MAX, MEAN, AND, OR, XOR, KERNEL_OPS
-
-cdef enum:
-    NUMBER_KIND, ARRAY_KIND, TUPLE_KIND
-
-cdef pc_kernel KERNELS[DTYPE_COUNT][KERNEL_OPS]
-cdef unsigned SHIFTS[DTYPE_COUNT]
+cdef pc_kernel KERNELS[PC_DTYPE_COUNT][PC_KERNEL_OPS]
+cdef unsigned SHIFTS[PC_DTYPE_COUNT]
 cdef signed char CODES[256]  # by NumPy's type number
-cdef list DESCRIPTORS = [None] * DTYPE_COUNT
+cdef list DESCRIPTORS = [None] * PC_DTYPE_COUNT
 cdef type ndarray = np.ndarray
 cdef type numpy_scalar = np.generic
 
@@ -29,22 +18,23 @@ SIMD_LEVELS = ("baseline", "avx2", "avx512")[:pc_simd_level() + 1]
 
 def use_kernels(level):
     """Switches to the kernels for one of SIMD_LEVELS."""
-    kernels = importlib.import_module(f"pycollective._core.kernels.{level}")
-    for name, row in kernels.table().items():
+    global simd_kernels
+    simd_kernels = importlib.import_module(f"pycollective._core.kernels.{level}")
+    for name, row in simd_kernels.table().items():
         for op, kernel in row.items():
             KERNELS[<int>_codes.DTYPES.index(name)][<int>_codes.OPS.index(op)] = <pc_kernel><size_t>kernel
 
 
 cdef void learn_dtypes():
     memset(CODES, -1, sizeof(CODES))
-    SHIFTS[<int>BFLOAT16] = 1
+    SHIFTS[<int>PC_BFLOAT16] = 1
     for code, name in reversed(list(enumerate(_codes.DTYPES))):
         if name != "bfloat16":
             DESCRIPTORS[code] = np.dtype(name)
             SHIFTS[<int>code] = DESCRIPTORS[code].itemsize.bit_length() - 1
             CODES[<int>DESCRIPTORS[code].num] = code
-    CODES[<int>np.dtype("q").num] = INT64
-    CODES[<int>np.dtype("Q").num] = UINT64
+    CODES[<int>np.dtype("q").num] = PC_INT64
+    CODES[<int>np.dtype("Q").num] = PC_UINT64
 
 
 learn_dtypes()
@@ -63,9 +53,9 @@ cdef inline int code_of(cnp.dtype dtype) except -2:
         return -1
     if <unsigned>dtype.type_num < 256:
         return CODES[dtype.type_num]
-    if dtype is DESCRIPTORS[BFLOAT16]:
-        return BFLOAT16
-    return BFLOAT16 if dtype.name == "bfloat16" and dtype == descriptor_of(BFLOAT16) else -1
+    if dtype is DESCRIPTORS[PC_BFLOAT16]:
+        return PC_BFLOAT16
+    return PC_BFLOAT16 if dtype.name == "bfloat16" and dtype == descriptor_of(PC_BFLOAT16) else -1
 
 
 def dtype_code(cnp.dtype dtype not None):
@@ -74,8 +64,8 @@ def dtype_code(cnp.dtype dtype not None):
 
 def sum_kernel(cnp.dtype dtype not None):
     cdef int code = code_of(dtype)
-    assert code > BOOL
-    return <size_t>KERNELS[code][<int>SUM]
+    assert code > PC_BOOL
+    return <size_t>KERNELS[code][<int>PC_SUM]
 
 
 cdef inline int plain_code(x, int flags) except -2:
@@ -132,7 +122,7 @@ cdef inline object new_array(int code, const cnp.npy_intp *shape, int ndim):
 
 
 cdef inline object new_bytes(cnp.npy_intp size):
-    return new_array(UINT8, &size, 1)
+    return new_array(PC_UINT8, &size, 1)
 
 
 cdef inline object bytes_at(const void *data, cnp.npy_intp size):

@@ -1,38 +1,29 @@
 # Calls over raw memory, for pycollective.mpi, whose buffers are addresses and counts.
 
-cdef enum:
-    COUNTS_WORD = 5  # of _codes.Word
-
-
 def run_blocks(Engine e not None, int name, int collective, int op, int root, int code, size_t blocks, memory):
     """One call of one phase, over the pc_blocks at an address, whose data `memory` owns. `name` is
     the collective that it is signed as. A reduction gives its `op` and dtype `code`; other callers
     must make sure that all ranks pass the same sizes. As in MPI, a rank that needs nothing from the
     others does not wait to compare signatures."""
-    cdef Call call = Call(name, op, root, DEFAULT_ALGORITHM, UNCOMPRESSED)
+    cdef Call call = Call(name, op, root, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
     cdef pc_task task = pc_task(collective, root, <pc_block *>blocks, NULL)
     cdef pc_signature signature
     cdef pc_field field
-    cdef size_t size = 0
+    cdef size_t size
+    cdef cnp.npy_intp length
     sign_call(&signature, &call)
     if op:
         if collective == PC_REDUCE_SCATTER:
-            pc_sign(&signature, COUNTS_WORD)
-            pc_sign(&signature, e.size)
-        for i in range(block_count(e, collective)):
-            size += task.blocks[i].size
-            if collective == PC_REDUCE_SCATTER:
-                pc_sign(&signature, task.blocks[i].size >> SHIFTS[code])
-        pc_sign(&signature, ARRAY_KIND)
-        pc_sign(&signature, code)
-        pc_sign(&signature, 1)
-        pc_sign(&signature, size >> SHIFTS[code])
+            sign_counts(&signature, task.blocks, e.size, code)
+        size = task_size(e, &task)
+        length = size >> SHIFTS[code]
+        sign_array(&signature, code, &length, 1)
         field = field_for(code, op, size)
         task.fields = &field
     e.unconfirmed = False
     e.start(&call, &signature)
     try:
-        run_task(e, &task, DEFAULT_ALGORITHM, memory)
+        run_task(e, &task, PC_DEFAULT_ALGORITHM, memory)
     except BaseException as error:
         e.abort(error)
         raise

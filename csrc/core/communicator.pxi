@@ -2,30 +2,30 @@
 
 cdef dict OP_CODES = {name: code for code, name in enumerate(_codes.OPS) if code}
 cdef object SUM_NAME = "sum"
+cdef object DEVICE_HEADER = DeviceHeader
 
 
 cdef inline int op_code(op) except -1:
-    return SUM if op is SUM_NAME else OP_CODES.get(op, NO_OP) if type(op) is str else NO_OP
+    return PC_SUM if op is SUM_NAME else OP_CODES.get(op, PC_NO_OP) if type(op) is str else PC_NO_OP
 
 
 cdef class BaseCommunicator:
     cdef readonly Engine _engine
     cdef PointToPoint point_to_point
-    cdef object on_device, device_header_type
-    cdef dict known_options  # (collective, algorithm, compress) -> their codes, once Python has passed them
+    cdef object is_on_device
     cdef readonly int rank
     """This rank's number, from 0 to size - 1."""
     cdef readonly int size
     """The number of ranks."""
 
     def __init__(self, Engine engine not None):
-        self._engine, self.point_to_point, self.known_options = engine, PointToPoint(engine), {}
+        self._engine, self.point_to_point = engine, PointToPoint(engine)
         self.rank, self.size = engine.rank, engine.size
-        self.on_device, self.device_header_type = engine.callbacks.on_device, engine.callbacks.DeviceHeader
+        self.is_on_device = engine.callbacks.is_on_device
 
     cdef inline bint parse(self, Call *call, int collective, root, compress, algorithm) except -1:
         """False unless the options are of a kind that needs no further checking."""
-        call[0] = Call(collective, NO_OP, 0, DEFAULT_ALGORITHM, UNCOMPRESSED)
+        call[0] = Call(collective, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
         if root is not 0:
             if type(root) is not int or not 0 <= root < self.size:
                 return False
@@ -34,13 +34,10 @@ cdef class BaseCommunicator:
             return True
         if not (compress is None or type(compress) is str) or not (algorithm is None or type(algorithm) is str):
             return False
-        codes = self.known_options.get((collective, algorithm, compress))
+        codes = self._engine.known_options.get((collective, algorithm, compress))
         if codes is not None:
             call.algorithm, call.compress = codes
         return codes is not None
-
-    def _remember(self, int collective, algorithm, compress, codes):
-        self.known_options[collective, algorithm, compress] = codes
 
     cdef inline int catch_up(self) except -1:
         """Before a call reads its arguments, which may be a submitted call's `out`."""
@@ -61,34 +58,18 @@ cdef class BaseCommunicator:
             call.op = op_code(op)
             if sign_value(self._engine, &signature, &call, x, out):
                 return reduce_signed(self._engine, &call, &signature, x, out)
-            views = None if isinstance(x, dict) else self._engine.callbacks.take_views(x, out)
-            if views is not None and sign_value(self._engine, &signature, &call, views[0], views[1]):
-                result = reduce_signed(self._engine, &call, &signature, views[0], views[1])
-                return self._engine.callbacks.restore_views(result, x, out)
-        return self._reduce(collective, x, op, root, counts, out, compress, algorithm)
-
-    cdef inline object move(self, const Call *call, x, counts, out):
-        if call.collective == PC_BROADCAST:
-            return broadcast(self._engine, call, x, out)
-        if call.collective == PC_SCATTER:
-            return scatter(self._engine, call, x, counts, out)
-        return gather(self._engine, call, x, out)
-
-    def _move_as_it_is(self, codes, x, counts, out):
-        cdef Call call = parse_call(codes)
-        return self.move(&call, x, counts, out)
+        return self._engine.callbacks.reduce(collective, x, op, root, counts, out, (compress, algorithm))
 
     cdef inline object movement(self, int collective, x, root, counts, out, compress, algorithm):
         cdef Call call
         self.catch_up()
-        if not (self.parse(&call, collective, root, compress, algorithm)
+        if (self.parse(&call, collective, root, compress, algorithm)
                 and (out is None or plain_code(out, NPY_ARRAY_CARRAY) >= 0)
-                and not (may_be_foreign(x) and self.on_device(type(x)))):
-            return self._move(collective, x, root, counts, out, compress, algorithm)
-        result = self.move(&call, x, counts, out)
-        if type(result) is self.device_header_type:  # the root has passed a device array
-            return self._finish_on_device(collective, result, root, out, compress, algorithm)
-        return result
+                and not (may_be_foreign(x) and self.is_on_device(type(x)))):
+            x = move(self._engine, &call, x, counts, out)
+            if type(x) is not DEVICE_HEADER:  # else the root has passed an array on a GPU
+                return x
+        return self._engine.callbacks.move(self, collective, x, root, counts, out, (compress, algorithm))
 
     def allreduce(self, x, op="sum", *, out=None, compress=None, algorithm=None):
         """Combines every rank's `x` with `op`, and returns the result on every rank."""
@@ -131,13 +112,13 @@ cdef class BaseCommunicator:
 
     def barrier(self):
         """Returns once every rank has called it."""
-        cdef Call call = Call(PC_BARRIER, NO_OP, 0, DEFAULT_ALGORITHM, UNCOMPRESSED)
+        cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
         barrier(self._engine, &call)
 
     def send(self, x, dest, *, tag=0):
         """Sends any value to rank `dest`. It does not wait for the recv, and `x` may then change."""
         if not (type(dest) is int and 0 <= dest < self.size and tag is 0):
-            dest, tag = self._check_message("dest", dest, tag, None)
+            dest, tag, _ = self._engine.callbacks.check_message("dest", dest, tag, None)
         if self._engine.submit_queue is not None:
             self._engine.submit_queue.wait(but_receives=True)
         self.point_to_point.send(x, dest, tag)
@@ -147,8 +128,7 @@ cdef class BaseCommunicator:
         view = out
         if not (type(source) is int and 0 <= source < self.size and tag is 0
                 and (out is None or plain_code(out, NPY_ARRAY_CARRAY) >= 0)):
-            source, tag = self._check_message("source", source, tag, out)
-            view = self._engine.callbacks.view(out)
+            source, tag, view = self._engine.callbacks.check_message("source", source, tag, out)
         self.catch_up()
         value = self.point_to_point.recv(source, tag, view)
         return value if view is out else out
@@ -161,7 +141,7 @@ cdef class BaseCommunicator:
         """Returns a rank whose next value with this tag is here, so that `recv` will not wait; or
         None if there is none within `timeout` seconds, which may be math.inf."""
         if tag is not 0:
-            _, tag = self._check_message("source", 0, tag, None)
+            _, tag, _ = self._engine.callbacks.check_message("source", 0, tag, None)
         if not isinstance(timeout, (int, float, np.integer, np.floating)):
             raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}. "
                             "For no limit, pass math.inf.")

@@ -1,8 +1,8 @@
 """The compiled core: from a communicator's methods down to the C layer, with no Python frame.
 
 It is one module so that the C compiler can inline across its parts. Whatever is unusual about a
-call goes up to Python through `Engine.callbacks` and `BaseCommunicator`'s hooks, and comes back down through the
-same primitives, so ranks that take different paths still speak one protocol.
+call goes up to Python through the interface in _core/callbacks.py, and comes back down through the
+same primitives, so ranks that take different paths still use one protocol.
 """
 
 cimport cython
@@ -14,6 +14,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy, memset
 from posix.uio cimport iovec
 
+from codes cimport *
 from core.native cimport *
 
 import importlib
@@ -23,11 +24,14 @@ import threading
 import numpy as np
 
 from pycollective._core import codes as _codes
+from pycollective._core.callbacks import DeviceHeader, FaultRecord, Refusal, SignedCall
+from pycollective._errors import MismatchError
 
 cnp.import_array()
 
 include "arrays.pxi"
 include "numbers.pxi"
+include "signature.pxi"
 include "process.pxi"
 include "endpoint.pxi"
 include "mpi.pxi"

@@ -2,14 +2,6 @@
 
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
-cdef struct Call:
-    int collective, op, root, algorithm, compress
-
-FAULT_KINDS = {
-    PC_MISMATCH: "mismatch", PC_DIED: "died", PC_SILENT: "silent", PC_LEFT: "left",
-    PC_FAILED: "failed", PC_TIMEOUT: "timeout", PC_NO_DESCRIPTORS: "descriptors", PC_FORKED: "forked",
-    PC_DISCONNECTED: "disconnected",
-}
 MOST_SLOT_RANKS = PC_MOST_SLOT_RANKS
 
 
@@ -21,17 +13,16 @@ def segment_size(int local_size, bint with_slots):
     return pc_fifos_size(local_size) + (pc_slots_size(local_size) if with_slots else 0)
 
 
-cdef tuple read_signature(const pc_signature *s):
-    return (<const char *>s.bytes)[:min(s.size, sizeof(s.bytes))], <bint>s.cut, <bint>s.refused
-
-
-cdef bytes describe_error(error):
+cdef tuple describe_error(error):
+    """The Cause and the text that tell other ranks of an exception."""
     try:
         text = str(error)
     except Exception:
         text = ""
-    name = type(error).__name__
-    return (f"{name}: {text}" if text else name).replace("\0", " ").encode(errors="replace")
+    cdef int cause = PC_CAUSE_MISMATCH if isinstance(error, MismatchError) else PC_CAUSE_ERROR
+    if cause == PC_CAUSE_ERROR:
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return cause, text.replace("\0", " ").encode(errors="replace")
 
 
 @cython.final
@@ -67,12 +58,13 @@ cdef class Engine:
     cdef public bint reported  # the fault has been raised to the program
     cdef public size_t refused  # the id of the last error that took a number
     cdef public bint closed
-    cdef public object callbacks, native
+    cdef public object callbacks  # see _core/callbacks.py
+    cdef readonly dict known_options  # (collective, algorithm, compress) -> codes, once Python has checked them
 
     def __cinit__(self, Endpoint endpoint not None, uint64_t identity, members, int rank, double timeout,
                   double report_after, unsigned spins):
         cdef int[::1] job_ranks = np.array(members, np.intc)
-        self.rank, self.size, self.plans = rank, len(members), {}
+        self.rank, self.size, self.plans, self.known_options = rank, len(members), {}, {}
         self.blocks = <pc_block *>calloc(self.size, sizeof(pc_block))
         self.executor.transports = <pc_transport **>calloc(self.size, sizeof(pc_transport *))
         if self.blocks and self.executor.transports:
@@ -161,11 +153,10 @@ cdef class Engine:
         if fault.kind == PC_STOPPED:  # a thread ends quietly on SystemExit
             raise ValueError("This communicator is closed.") if threading.main_thread().is_alive() else SystemExit
         self.mark_reported()
-        raise self.callbacks.explain(
-            FAULT_KINDS[fault.kind], fault.call, fault.reporter,
+        raise self.callbacks.explain(FaultRecord(
+            _codes.Fault(fault.kind), fault.cause, fault.text.decode(errors="replace"), fault.call, fault.reporter,
             [fault.ranks[i] for i in range(fault.rank_count)],
-            [read_signature(&fault.calls[0]), read_signature(&fault.calls[1])],
-            fault.text.decode(errors="replace"))
+            [read_signature(&fault.calls[0]), read_signature(&fault.calls[1])]))
 
     cdef int mark_reported(self) except -1:
         if self.submit_queue is None or not self.submit_queue.is_worker():
@@ -215,13 +206,13 @@ cdef class Engine:
                 raise
         return 0
 
-    def begin(self, call, words):
-        """Starts a call: a _calls.Call, and the integers that describe its value."""
-        cdef Call parsed = parse_call(call)
+    def begin(self, codes, tuple description=None):
+        """Starts a call, given its codes and the Description of its value, if ranks must agree on it."""
+        cdef Call parsed = parse_call(codes)
         cdef pc_signature signature
         sign_call(&signature, &parsed)
-        for word in words:
-            pc_sign(&signature, word)
+        if description is not None:
+            sign_description(&signature, description)
         self.start(&parsed, &signature)
 
     cpdef void end(self) noexcept:
@@ -239,8 +230,8 @@ cdef class Engine:
     cpdef int fail(self, error, uint64_t call=0) except -1:
         """Tells every rank that this one cannot go on, and why."""
         if self.monitor and not pc_monitor_failed(self.monitor):
-            text = describe_error(error)
-            pc_monitor_fail(self.monitor, PC_FAILED, self.rank, call, text)
+            cause, text = describe_error(error)
+            pc_monitor_raise(self.monitor, cause, call, text)
         self.mark_reported()
         return 0
 
@@ -248,12 +239,8 @@ cdef class Engine:
         """Spends a call's number on a bad argument. All refusals have one signature, so the ranks
         stay in step if they all refuse, and otherwise find a mismatch with this cause."""
         cdef pc_signature signature
-        text = describe_error(error)
-        pc_signature_start(&signature)
-        signature.refused = True
-        signature.cut = <size_t>len(text) > sizeof(signature.bytes)
-        signature.size = min(<size_t>len(text), sizeof(signature.bytes))
-        memcpy(signature.bytes, <const char *>text, signature.size)
+        cause, text = describe_error(error)
+        sign_refusal(&signature, cause, text)
         self.enter(&signature)
         self.unconfirmed, self.refused = True, id(error)
         self.end()
@@ -265,9 +252,8 @@ cdef class Engine:
         with nogil:
             pc_monitor_survey(self.monitor)
         self.callbacks.report_wait(
-            self.rank, peer, call, read_signature(pc_monitor_record(self.monitor, call)),
-            [(members[rank].entered, members[rank].completed) for rank in range(self.size)],
-            self.waiter.report_after, self.submit_queue.origin if call and self.submit_queue is not None else None)
+            peer, call, read_signature(pc_monitor_record(self.monitor, call)),
+            [(members[rank].entered, members[rank].completed) for rank in range(self.size)])
 
     def lost_ranks(self):
         """Those that the fault names, if it is their death or failure outside any call."""
@@ -376,6 +362,21 @@ cdef class Engine:
         self.monitor = NULL
         self.endpoint.release()
 
+    # Whole calls, for Python to make once it has checked their arguments.
+
+    def reduce_plain(self, codes, x, out):
+        """Reduces what the compiled path can take as it is; else returns NotImplemented."""
+        cdef Call call = parse_call(codes)
+        cdef pc_signature signature
+        if not sign_value(self, &signature, &call, x, out):
+            return NotImplemented
+        return reduce_signed(self, &call, &signature, x, out)
+
+    def move(self, codes, x, counts, out):
+        """A broadcast, scatter, gather or allgather."""
+        cdef Call call = parse_call(codes)
+        return move(self, &call, x, counts, out)
+
     # The primitives of a call that Python has begun.
 
     def synchronize(self):
@@ -423,18 +424,6 @@ cdef int report_wait(void *engine, uint64_t call, int peer) noexcept with gil:
         interruptions[threading.get_ident()] = error
         return -1
     return 0
-
-
-cdef Call parse_call(call) except *:
-    cdef Call parsed
-    parsed.collective, parsed.op, parsed.root, parsed.algorithm, parsed.compress = call
-    return parsed
-
-
-cdef inline void sign_call(pc_signature *signature, const Call *call) noexcept:
-    pc_signature_start(signature)
-    pc_sign(signature, call.collective | call.op << 4 | call.compress << 8 | call.algorithm << 10)
-    pc_sign(signature, call.root)
 
 
 cdef inline void *reserve(pc_arena *arena, size_t size) except NULL:

@@ -230,7 +230,7 @@ cdef class PointToPoint:
         if out is None:
             return value
         try:
-            return e.callbacks.fill(out, value)
+            return e.callbacks.store(out, value, False)
         except (TypeError, ValueError):  # the message stays first in line, for a recv that can take it
             self.unexpected.setdefault(key, deque()).appendleft(packed)
             raise

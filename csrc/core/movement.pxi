@@ -18,7 +18,7 @@ cdef object deliver(Engine e, Header *header, recv_buffer, out):
         return out
     try:
         value = value_of(e, header, recv_buffer)
-        return value if out is None else e.callbacks.fill(out, value)
+        return value if out is None else e.callbacks.store(out, value, False)
     except Exception as error:
         e.refuse(error)
         raise
@@ -27,7 +27,7 @@ cdef object deliver(Engine e, Header *header, recv_buffer, out):
 cdef object follow_refusal(Engine e, error):
     """After the root's refusal: a rank with a refusal of its own stays in step with the root, and
     any other makes a call that the root has not made, to be told why."""
-    cdef Call call = Call(PC_BARRIER, NO_OP, 0, DEFAULT_ALGORITHM, UNCOMPRESSED)
+    cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
     if error is not None:
         e.refuse(error)
         raise error
@@ -52,7 +52,7 @@ cdef object broadcast(Engine e, const Call *call, x, out):
     refusal = None
     if is_root:
         try:
-            packed = pack(e, x, call.algorithm == DEFAULT_ALGORITHM)
+            packed = pack(e, x, call.algorithm == PC_DEFAULT_ALGORITHM)
             header = packed.header
         except Exception as error:
             refusal = error
@@ -133,7 +133,7 @@ cdef int move_shares(Engine e, Header *headers, x, list packed_values, recv_buff
 
 
 cdef object scatter(Engine e, const Call *call, x, counts, out):
-    cdef bint is_root = e.rank == call.root, may_carry = call.algorithm == DEFAULT_ALGORITHM
+    cdef bint is_root = e.rank == call.root, may_carry = call.algorithm == PC_DEFAULT_ALGORITHM
     cdef list packed_values = None
     cdef Header *headers
     cdef Header header
@@ -218,7 +218,7 @@ cdef list collect(Engine e, PackedValue packed, int collective, out):
     if total and collective == e.call.collective:
         run_payload(e, NULL, packed.header.code, (packed, recv_buffers, out))
     elif total:
-        run_compressible(e, &task, DEFAULT_ALGORITHM, packed.header.code, (packed, recv_buffers))
+        run_compressible(e, &task, PC_DEFAULT_ALGORITHM, packed.header.code, (packed, recv_buffers))
     return recv_buffers
 
 
@@ -241,7 +241,7 @@ cdef list allgather_values(Engine e, x, bint keep_own):
 cdef object gather(Engine e, const Call *call, x, out):
     cdef PackedValue packed
     try:
-        packed = pack(e, x, call.algorithm == DEFAULT_ALGORITHM)
+        packed = pack(e, x, call.algorithm == PC_DEFAULT_ALGORITHM)
     except Exception as error:
         e.refuse(error)
         raise
@@ -259,7 +259,15 @@ cdef object gather(Engine e, const Call *call, x, out):
             values = values_of(e, recv_buffers)
         finally:
             e.end()  # only now may another thread reuse the headers
-        return values if out is None else e.callbacks.join(out, values)
+        return values if out is None else e.callbacks.store(out, values, True)
     except Exception as error:
         e.refuse(error)
         raise
+
+
+cdef inline object move(Engine e, const Call *call, x, counts, out):
+    if call.collective == PC_BROADCAST:
+        return broadcast(e, call, x, out)
+    if call.collective == PC_SCATTER:
+        return scatter(e, call, x, counts, out)
+    return gather(e, call, x, out)

@@ -34,16 +34,14 @@ cdef extern from "control/monitor.h" nogil:
     ctypedef struct pc_signature:
         uint64_t history_hash
         uint16_t size
-        flag cut, refused
+        flag cut
+        uint8_t refused
         uint8_t bytes[244]
     void pc_signature_start(pc_signature *s)
     void pc_sign(pc_signature *s, uint64_t value)
 
-    enum pc_fault_kind:
-        PC_MISMATCH, PC_DIED, PC_SILENT, PC_LEFT, PC_FAILED, PC_TIMEOUT, PC_NO_DESCRIPTORS, PC_FORKED
-        PC_STOPPED, PC_DISCONNECTED
     ctypedef struct pc_fault:
-        int32_t kind, reporter, rank_count
+        int32_t kind, cause, reporter, rank_count
         int32_t *ranks
         uint64_t call
         pc_signature calls[2]
@@ -62,7 +60,8 @@ cdef extern from "control/monitor.h" nogil:
     flag pc_monitor_failed(pc_monitor *c)
     uint64_t pc_monitor_entered(pc_monitor *c)
     void pc_monitor_complete(pc_monitor *c)
-    void pc_monitor_fail(pc_monitor *c, pc_fault_kind kind, int rank, uint64_t call, const char *text)
+    void pc_monitor_fail(pc_monitor *c, int kind, int rank, uint64_t call, const char *text)
+    void pc_monitor_raise(pc_monitor *c, int cause, uint64_t call, const char *text)
     void pc_monitor_time_out(pc_monitor *c, uint64_t call, int awaited)
     void pc_monitor_stop(pc_monitor *c)
     void pc_monitor_survey(pc_monitor *c)
@@ -106,9 +105,6 @@ cdef extern from "engine/wait.h" nogil:
 
 cdef extern from "engine/task.h" nogil:
     enum: PC_UNIT
-    enum:
-        PC_ALLREDUCE, PC_REDUCE, PC_SCAN, PC_BROADCAST, PC_REDUCE_SCATTER, PC_ALLGATHER, PC_GATHER
-        PC_SCATTER, PC_BARRIER, PC_ALLTOALL, PC_SPLIT
     ctypedef void (*pc_kernel)(void *out, const void *left, const void *right, size_t count) noexcept nogil
     ctypedef struct pc_field:
         size_t end

@@ -25,9 +25,9 @@ cdef struct Cell:
 cdef inline int number_code(x) except -2:
     """The dtype whose ops a number takes, or -1 if the compiled path does not know its type."""
     if type(x) is float:
-        return FLOAT64
+        return PC_FLOAT64
     if type(x) is int or type(x) is bool:
-        return INT64
+        return PC_INT64
     if isinstance(x, numpy_scalar):
         return code_of(cnp.PyArray_DescrFromScalar(x))
     return -1
@@ -66,7 +66,7 @@ cdef inline bint is_integer(const Cell *cell) noexcept nogil:
 
 
 cdef inline bint is_double(const Cell *cell) noexcept nogil:
-    return cell.tag == PYTHON_FLOAT or cell.tag == NUMPY_SCALAR + FLOAT64
+    return cell.tag == PYTHON_FLOAT or cell.tag == NUMPY_SCALAR + PC_FLOAT64
 
 
 cdef inline Cell combine_cells(Cell a, Cell b, int op) noexcept nogil:
@@ -75,17 +75,17 @@ cdef inline Cell combine_cells(Cell a, Cell b, int op) noexcept nogil:
     result.tag = ESCAPED
     result.value.integer = 0
     if is_integer(&a) and is_integer(&b):
-        if op == SUM:
+        if op == PC_SUM:
             overflow = __builtin_add_overflow(a.value.integer, b.value.integer, &result.value.integer)
-        elif op == PROD:
+        elif op == PC_PROD:
             overflow = __builtin_mul_overflow(a.value.integer, b.value.integer, &result.value.integer)
         else:
-            KERNELS[<int>INT64][op](&result.value, &a.value, &b.value, 1)
+            KERNELS[<int>PC_INT64][op](&result.value, &a.value, &b.value, 1)
         if not overflow:
-            result.tag = PYTHON_INT if op == SUM or op == PROD else max(a.tag, b.tag)
+            result.tag = PYTHON_INT if op == PC_SUM or op == PC_PROD else max(a.tag, b.tag)
         return result
     if is_integer(&a) and is_double(&b) or is_double(&a) and is_integer(&b):
-        if op != SUM and op != PROD:
+        if op != PC_SUM and op != PC_PROD:
             return result  # the smaller of an int and a float keeps its type, and is exact
         if is_integer(&a):
             a.value.real = <double>a.value.integer
@@ -97,7 +97,7 @@ cdef inline Cell combine_cells(Cell a, Cell b, int op) noexcept nogil:
             KERNELS[a.tag - NUMPY_SCALAR][op](&result.value, &a.value, &b.value, 1)
         return result
     result.tag = max(a.tag, b.tag)
-    KERNELS[<int>FLOAT64][op](&result.value, &a.value, &b.value, 1)
+    KERNELS[<int>PC_FLOAT64][op](&result.value, &a.value, &b.value, 1)
     return result
 
 
@@ -106,26 +106,26 @@ cdef inline void combine_all(void *out, const void *a, const void *b, size_t n, 
         (<Cell *>out)[i] = combine_cells((<const Cell *>a)[i], (<const Cell *>b)[i], op)
 
 cdef void cells_sum(void *out, const void *a, const void *b, size_t n) noexcept nogil:
-    combine_all(out, a, b, n, SUM)
+    combine_all(out, a, b, n, PC_SUM)
 
 cdef void cells_prod(void *out, const void *a, const void *b, size_t n) noexcept nogil:
-    combine_all(out, a, b, n, PROD)
+    combine_all(out, a, b, n, PC_PROD)
 
 cdef void cells_min(void *out, const void *a, const void *b, size_t n) noexcept nogil:
-    combine_all(out, a, b, n, MIN)
+    combine_all(out, a, b, n, PC_MIN)
 
 cdef void cells_max(void *out, const void *a, const void *b, size_t n) noexcept nogil:
-    combine_all(out, a, b, n, MAX)
+    combine_all(out, a, b, n, PC_MAX)
 
 cdef void cells_and(void *out, const void *a, const void *b, size_t n) noexcept nogil:
-    combine_all(out, a, b, n, AND)
+    combine_all(out, a, b, n, PC_AND)
 
 cdef void cells_or(void *out, const void *a, const void *b, size_t n) noexcept nogil:
-    combine_all(out, a, b, n, OR)
+    combine_all(out, a, b, n, PC_OR)
 
 cdef void cells_xor(void *out, const void *a, const void *b, size_t n) noexcept nogil:
-    combine_all(out, a, b, n, XOR)
+    combine_all(out, a, b, n, PC_XOR)
 
-cdef pc_kernel CELL_KERNELS[KERNEL_OPS]
+cdef pc_kernel CELL_KERNELS[PC_KERNEL_OPS]
 CELL_KERNELS[:] = [NULL, cells_sum, cells_prod, cells_min, cells_max, cells_sum, cells_and, cells_or,
                    cells_xor]

@@ -59,17 +59,17 @@ cdef PackedValue pack(Engine e, x, bint may_carry):
     if x is None:
         packed.header.kind = NONE_VALUE
         return packed
-    fill_cell(&cell, x, MAX)
+    fill_cell(&cell, x, PC_MAX)
     if cell.tag != ESCAPED:
         write_header(&packed.header, NUMBER_VALUE, 0, NULL, 0, <char *>&cell, sizeof(cell), True)
         return packed
-    library = e.callbacks.library_for(type(x)) if may_be_foreign(x) else None
-    if library is not None and library.is_plain(x):
-        packed = pack(e, library.to_host(x), may_carry)
-        packed.header.library = library.code
+    foreign = e.callbacks.to_host(x) if may_be_foreign(x) else None
+    if foreign is not None:
+        packed = pack(e, foreign[1], may_carry)
+        packed.header.library = foreign[0]
         return packed
     x = packed.body = e.callbacks.encode(x)
-    write_header(&packed.header, ENCODED_VALUE, UINT8, shape_of(x), 1, data_of(x), size_of(x), may_carry)
+    write_header(&packed.header, ENCODED_VALUE, PC_UINT8, shape_of(x), 1, data_of(x), size_of(x), may_carry)
     return packed
 
 
@@ -109,7 +109,7 @@ cdef inline object value_of(Engine e, Header *header, recv_buffer):
     if header.kind == ENCODED_VALUE:
         recv_buffer = e.callbacks.decode(recv_buffer)
     if header.library:
-        return e.callbacks.libraries[header.library].from_host(recv_buffer)
+        return e.callbacks.from_host(header.library, recv_buffer)
     return read_cell(<Cell *>header.words) if header.kind == NUMBER_VALUE else recv_buffer
 
 
@@ -126,7 +126,7 @@ cdef list exchange_values(Engine e, list sends, list sources):
     for packed in received:
         packed.body = recv_buffer_for(&packed.header, None)
     bodies = [(peer, sending, packed.body) for peer, sending, packed in moves if packed.header.has_body]
-    if e.call.compress == LZ4:
+    if e.call.compress == PC_LZ4:
         e.callbacks.exchange_compressed(
             e, [(peer, sending, [body.reshape(-1).view(np.uint8)]) for peer, sending, body in bodies], 0)
     else:

@@ -10,13 +10,6 @@ cdef extern from *:
 cdef enum:
     SHORT_BYTES = 4096  # of a phase that keeps the GIL unless it has to wait
 
-# The first two of _codes.ALGORITHMS and of _codes.COMPRESSIONS.
-cdef enum:
-    DEFAULT_ALGORITHM, NATIVE
-
-cdef enum:
-    UNCOMPRESSED, LZ4
-
 
 @cython.final
 cdef class Plan:
@@ -79,7 +72,7 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
         if task.blocks.size and task.blocks.out != task.blocks.source:
             memcpy(task.blocks.out, task.blocks.source, task.blocks.size)
         return 0
-    if e.slots and algorithm <= NATIVE and not e.executor.filter:
+    if e.slots and algorithm <= PC_NATIVE and not e.executor.filter:
         if e.own_gil and task_size(e, task) <= SHORT_BYTES:
             status = run_short(e, task)
         else:
@@ -95,7 +88,7 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
 cdef inline int run_headers(Engine e, int collective, const pc_field *fields=NULL) except -1:
     """A short phase, on the default schedule whatever the call asked for."""
     cdef pc_task task = pc_task(collective, e.call.root, e.blocks, fields)
-    return run_task(e, &task, DEFAULT_ALGORITHM, None)
+    return run_task(e, &task, PC_DEFAULT_ALGORITHM, None)
 
 
 cdef int exchange_compressed(void *engine, pc_message *messages, int count) noexcept with gil:
@@ -115,9 +108,9 @@ cdef int exchange_compressed(void *engine, pc_message *messages, int count) noex
 
 
 cdef inline int run_compressible(Engine e, const pc_task *task, int algorithm, int code, memory) except -1:
-    if e.call.compress != LZ4:
+    if e.call.compress != PC_LZ4:
         return run_task(e, task, algorithm, memory)
-    e.element_size = 0 if code < 0 or code == UINT8 else 1 << SHIFTS[code]
+    e.element_size = 0 if code < 0 or code == PC_UINT8 else 1 << SHIFTS[code]
     e.executor.filter, e.executor.context = exchange_compressed, <void *>e
     try:
         return run_task(e, task, algorithm, memory)
@@ -128,7 +121,7 @@ cdef inline int run_compressible(Engine e, const pc_task *task, int algorithm, i
 cdef inline int run_payload(Engine e, const pc_field *fields, int code, memory) except -1:
     """The phase that carries the call's data, which has the dtype `code`, or -1 for several."""
     cdef pc_task task = pc_task(e.call.collective, e.call.root, e.blocks, fields)
-    if (e.call.algorithm == NATIVE and e.native is not None and e.call.compress != LZ4
+    if (e.call.algorithm == PC_NATIVE and e.mpi is not None and e.call.compress != PC_LZ4
             and run_native(e, &task, code, memory)):
         return 0
     return run_compressible(e, &task, e.call.algorithm, code, memory)
@@ -143,7 +136,7 @@ cdef int synchronize(Engine e) except -1:
     cdef char nothing = 0
     cdef pc_block block = pc_block(&nothing, &nothing, 0, 0)
     cdef pc_task task = pc_task(PC_ALLREDUCE, 0, &block, NULL)
-    return run_task(e, &task, DEFAULT_ALGORITHM, None)
+    return run_task(e, &task, PC_DEFAULT_ALGORITHM, None)
 
 
 cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
@@ -155,7 +148,7 @@ cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
         block = &task.blocks[i]
         blocks.append((bytes_at(block.source, block.size) if block.source else None,
                        bytes_at(block.out, block.size) if block.out else None, block.size))
-    requests = e.native(task.collective, e.call.op, code, task.root, blocks)
+    requests = e.callbacks.start_native(task.collective, e.call.op, code, task.root, blocks)
     if requests is None:
         return False
     synchronize(e)

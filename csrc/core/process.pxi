@@ -1,7 +1,6 @@
 # What the waits of all communicators share: signal handlers, background work, the exit status.
 
 from cpython.pylifecycle cimport Py_AtExit
-from cpython.type cimport PyType_Modified
 from libc.stdio cimport fflush
 from posix.unistd cimport _exit, sleep
 
@@ -32,29 +31,38 @@ def start_watchdog(double seconds, str text not None, int status):
     return fd
 
 
-def type_modified(type kind not None):
-    """Makes the interpreter forget what it has cached of a type's attributes."""
-    PyType_Modified(kind)
+cdef extern from "core/exit_status.h":
+    int pc_exit_status
+    int pc_watch_exit_status() except -1
 
 
-cdef int exit_status
+def watch_exit_status():
+    pc_watch_exit_status()
+
+
+def exit_status():
+    """What sys.exit was given, for an atexit function after watch_exit_status; else 0."""
+    return pc_exit_status
+
+
+cdef int failure_status
 cdef unsigned exit_seconds
 cdef int (*exit_finalize)() noexcept nogil
 
 
 cdef void exit_with_failure() noexcept nogil:
     fflush(NULL)
-    if exit_finalize and pc_watchdog_start(exit_seconds, "", exit_status) >= 0:
+    if exit_finalize and pc_watchdog_start(exit_seconds, "", failure_status) >= 0:
         exit_finalize()
     else:
         sleep(exit_seconds)
-    _exit(exit_status)
+    _exit(failure_status)
 
 
 def fail_at_exit(int status, unsigned seconds, uintptr_t finalize):
     """Makes the process end with `status`, `seconds` after Python's clean-up; or sooner if the
     function at `finalize`, which is MPI_Finalize or 0, returns. mpi4py's own call of it, which would
     wait for ranks that may never come, is skipped."""
-    global exit_status, exit_seconds, exit_finalize
-    exit_status, exit_seconds, exit_finalize = status, seconds, <int (*)() noexcept nogil>finalize
+    global failure_status, exit_seconds, exit_finalize
+    failure_status, exit_seconds, exit_finalize = status, seconds, <int (*)() noexcept nogil>finalize
     Py_AtExit(<void (*)() noexcept>exit_with_failure)

@@ -8,7 +8,7 @@ cdef enum:
 
 
 cdef inline pc_field field_for(int code, int op, size_t end) noexcept:
-    return pc_field(end, KERNELS[code][SUM if op == MEAN else op], SHIFTS[code])
+    return pc_field(end, KERNELS[code][PC_SUM if op == PC_MEAN else op], SHIFTS[code])
 
 
 cdef inline bint keeps_result(Engine e) noexcept:
@@ -21,28 +21,20 @@ cdef inline int contributors(Engine e) noexcept:
 
 cdef inline void finish_mean(Engine e, int code, char *data, size_t size) noexcept:
     cdef double divisor = contributors(e)
-    if e.call.op == MEAN and data:
+    if e.call.op == PC_MEAN and data:
         with nogil:
-            KERNELS[code][<int>MEAN](data, data, &divisor, size >> SHIFTS[code])
-
-
-cdef inline void sign_array(pc_signature *signature, x, int code) noexcept:
-    pc_sign(signature, ARRAY_KIND)
-    pc_sign(signature, code)
-    pc_sign(signature, ndim_of(x))
-    for axis in range(ndim_of(x)):
-        pc_sign(signature, shape_of(x)[axis])
+            KERNELS[code][<int>PC_MEAN](data, data, &divisor, size >> SHIFTS[code])
 
 
 cdef inline bint sign_leaf(pc_signature *signature, x, int op, out) except -1:
     """Signs a leaf that the compiled path can reduce as it is; else returns False."""
     cdef int code = input_code(x)
     if code >= 0:
-        sign_array(signature, x, code)
+        sign_array(signature, code, shape_of(x), ndim_of(x))
         return KERNELS[code][op] != NULL and (out is None or can_hold(out, code, shape_of(x), ndim_of(x)))
     code = number_code(x)
-    pc_sign(signature, NUMBER_KIND)
-    return code >= 0 and out is None and KERNELS[code][SUM if op == MEAN else op] != NULL
+    sign_number(signature)
+    return code >= 0 and out is None and KERNELS[code][PC_SUM if op == PC_MEAN else op] != NULL
 
 
 cdef inline object reduce_array(Engine e, x, out):
@@ -68,7 +60,7 @@ cdef inline size_t room_for(leaf) noexcept:
 
 cdef bint any_escaped(Engine e, bint here) except -1:
     """After reduce and scan the ranks hold different cells, so they must ask each other."""
-    cdef pc_field field = field_for(BOOL, OR, 1)
+    cdef pc_field field = field_for(PC_BOOL, PC_OR, 1)
     cdef char escaped = here
     if e.call.collective != PC_ALLREDUCE:
         set_block(e.blocks, &escaped, &escaped, 1)
@@ -120,7 +112,7 @@ cdef int reduce_fused(Engine e, list leaves, list results, Py_ssize_t first, Py_
             escaped = True
         else:
             results[i] = read_cell(<Cell *>(buffer + at))
-            if op == MEAN:
+            if op == PC_MEAN:
                 results[i] = results[i] / contributors(e)
         at += room
     if numbers and any_escaped(e, escaped):
@@ -132,7 +124,7 @@ cdef int reduce_escaped(Engine e, list leaves, list results, list positions) exc
     rows = allgather_values(e, [leaves[i] for i in positions], True)[:contributors(e)]
     if keeps_result(e):
         for column, i in enumerate(positions):
-            results[i] = e.callbacks.fold_numbers([row[column] for row in rows], e.call.op)
+            results[i] = e.callbacks.reduce_numbers([row[column] for row in rows], e.call.op)
     return 0
 
 
@@ -225,7 +217,7 @@ cdef bint can_hold_share(Engine e, out, x, int code) except -1:
 cdef bint sign_value(Engine e, pc_signature *signature, const Call *call, x, out) except -1:
     """Signs a call that needs no help from Python; else returns False."""
     cdef Py_ssize_t i
-    if not NO_OP < call.op < KERNEL_OPS or call.compress > LZ4:
+    if not PC_NO_OP < call.op < PC_KERNEL_OPS or call.compress > PC_LZ4:
         return False
     sign_call(signature, call)
     if call.collective == PC_REDUCE_SCATTER:
@@ -233,12 +225,11 @@ cdef bint sign_value(Engine e, pc_signature *signature, const Call *call, x, out
                 and (out is None or can_hold_share(e, out, x, input_code(x))))
     if type(x) is not tuple:
         return sign_leaf(signature, x, call.op, out)
-    if call.op == MIN or call.op == MAX:
+    if call.op == PC_MIN or call.op == PC_MAX:
         return False
     if out is not None and (type(out) is not tuple or len(<tuple>out) != len(<tuple>x)):
         return False
-    pc_sign(signature, TUPLE_KIND)
-    pc_sign(signature, len(<tuple>x))
+    sign_tuple(signature, len(<tuple>x))
     for i in range(len(<tuple>x)):
         if not sign_leaf(signature, (<tuple>x)[i], call.op, None if out is None else (<tuple>out)[i]):
             return False

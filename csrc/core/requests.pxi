@@ -41,7 +41,7 @@ cdef Request start_request(Engine e, const Call *call, x, out):
     cdef int code = input_code(x), count = block_count(e, call.collective)
     if call.collective == PC_REDUCE and call.root != e.rank:
         out = None
-    if (e.busy or e.closed or e.size == 1 or e.mpi is not None or code < 0 or call.compress != UNCOMPRESSED
+    if (e.busy or e.closed or e.size == 1 or e.mpi is not None or code < 0 or call.compress != PC_UNCOMPRESSED
             or not sign_value(e, &c.signature, call, x, out)):
         return None
     request.blocks = <pc_block *>calloc(count, sizeof(pc_block))
@@ -60,14 +60,14 @@ cdef Request start_request(Engine e, const Call *call, x, out):
     request.engine, request.x, request.out = e, x, out
     request.field = field_for(code, call.op, size_of(x))
     c.task = pc_task(call.collective, call.root, request.blocks, &request.field)
-    if call.op == MEAN and out is not None:
-        c.divide = KERNELS[code][<int>MEAN]
+    if call.op == PC_MEAN and out is not None:
+        c.divide = KERNELS[code][<int>PC_MEAN]
         c.divisor = e.rank + 1 if call.collective == PC_SCAN else e.size
-    if not e.slots or call.algorithm > NATIVE:
+    if not e.slots or call.algorithm > PC_NATIVE:
         request.plan = plan_for(e, &c.task, call.algorithm)
         c.plan = &request.plan.plan
     if not e.slots:
-        request.barrier_plan = plan_for(e, &barrier, DEFAULT_ALGORITHM)
+        request.barrier_plan = plan_for(e, &barrier, PC_DEFAULT_ALGORITHM)
         c.barrier_plan = &request.barrier_plan.plan
     if e.closed or e.busy:  # other threads ran while Python made a plan
         return None

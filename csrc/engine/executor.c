@@ -1,5 +1,6 @@
 #include "engine/executor.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -19,6 +20,8 @@ void *pc_arena_reserve(pc_arena *arena, size_t size) {
 
 void pc_report_broken(pc_monitor *c, pc_transport *transport, const pc_message *m, uint64_t call, double since) {
     if (pc_now() - since < VERDICT_SECONDS) return;
+    bool unreachable = !transport->describe && m->error != EMFILE && m->error != ENFILE && m->error != ENOMEM;
+    if (unreachable) return pc_monitor_fail(c, PC_DISCONNECTED, m->peer, call, strerror(m->error));
     char reason[PC_ERROR_BYTES], text[PC_ERROR_BYTES + 64];
     if (transport->describe) transport->describe(transport, m->error, reason);
     snprintf(text, sizeof text, "its connection with rank %d broke: %s", c->rank,

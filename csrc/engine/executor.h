@@ -4,8 +4,6 @@
 #include "engine/wait.h"
 #include "transports/transport.h"
 
-enum pc_action { PC_SEND, PC_RECEIVE, PC_REDUCE_LEFT, PC_REDUCE_RIGHT }; /* where theirs goes */
-
 /* A schedule as integers. For each round, its number of steps; for each step, its action, peer,
  * number of blocks and those blocks. */
 typedef struct {

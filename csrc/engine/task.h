@@ -1,12 +1,7 @@
 /* One collective over raw memory, as the executor and the shared-memory shortcuts take it. */
 #pragma once
+#include "codes.h"
 #include "engine/reducer.h"
-
-enum pc_collective {
-    PC_ALLREDUCE, PC_REDUCE, PC_SCAN, PC_BROADCAST, /* one block: the whole value */
-    PC_REDUCE_SCATTER, PC_ALLGATHER, PC_GATHER, PC_SCATTER, /* one block for each rank */
-    PC_BARRIER, PC_ALLTOALL, PC_SPLIT, PC_EMPTY /* built from those above */
-};
 
 /* Every rank knows every block's size. `in` and `out` are the same memory or do not overlap. */
 typedef struct {

@@ -17,6 +17,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
+from codes cimport *
 from core.native cimport *
 
 import numbers
@@ -26,7 +27,6 @@ import numpy as np
 from mpi4py import MPI
 
 from pycollective import _core
-from pycollective._core import codes as _codes
 from pycollective.mpi import _datatypes, _memory
 
 cnp.import_array()

@@ -1,7 +1,7 @@
 # What stands behind one MPI communicator, whichever Python object it is reached through.
 
 cdef object run_blocks = _core.run_blocks
-cdef bytes DECLINED = b"an op or datatype that is left to MPI"
+cdef tuple DECLINED = (PC_FORM_NAMED, "an op or datatype that is left to MPI")
 
 # The thread that is inside a call, and so has the right to use MPI at any level of thread support.
 cdef unsigned long caller = 0
@@ -60,7 +60,7 @@ cdef class Path:
     cdef int decline(self, int name, int root) except -1:
         """Puts on record a call that goes to MPI. Should a rank wait for it with us, in a program
         that breaks MPI's rules, it gets a MismatchError where it would hang."""
-        self.engine.begin((name, 0, root, 0, 0), [_codes.Word.NAMED, len(DECLINED), *DECLINED])
+        self.engine.begin((name, PC_NO_OP, root, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED), DECLINED)
         self.engine.end()
         return 0
 

@@ -30,7 +30,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from pycollective._core.codes import Bundle
 from pycollective._values import attributes
-from pycollective._values.devices import DeviceHeader
+from pycollective._core.callbacks import DeviceHeader
 from pycollective._values.libraries import LIBRARIES, library_for
 from pycollective._values.sparse import Sparse
 

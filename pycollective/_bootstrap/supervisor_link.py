@@ -9,8 +9,10 @@ import threading
 LISTENER = "_PYCOLLECTIVE_LISTENER"  # rank 0's, bound beforehand so that no other job can take it
 REPORTS = "_PYCOLLECTIVE_REPORTS"
 
+GRACE_SECONDS = 5  # for the other ranks to exit, or to call shrink(), after one has failed
+
 JOINING = "joining"
-ECHO = "echo"  # this rank is failing only because another did
+SECONDARY = "secondary"  # this rank is failing only because another did
 SILENT = "silent"  # these ranks were cut off
 SHRINKING = "shrinking"
 SHRUNK = "shrunk"  # the job goes on without these ranks

@@ -31,6 +31,17 @@ class Call(NamedTuple):
             COMPRESSIONS.index(self.compress),
         )
 
+    @classmethod
+    def from_codes(cls, codes: tuple[int, ...]) -> "Call":
+        collective, op, root, algorithm, compress = codes
+        return cls(
+            COLLECTIVES[collective],
+            OPS[op],
+            root,
+            selection.NAMES[algorithm],
+            COMPRESSIONS[compress],
+        )
+
     @property
     def forced(self) -> bool:
         return self.algorithm in selection.TABLE

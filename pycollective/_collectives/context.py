@@ -1,14 +1,18 @@
-"""What the reductions of one communicator work with, and keep between calls."""
+"""What the collectives of one communicator work with, and keep between calls."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from pycollective._collectives import calls
 from pycollective._collectives.calls import Call
 from pycollective._core import Engine
+from pycollective._core.codes import COLLECTIVES, Description
 from pycollective._schedules.selection import Selector
 from pycollective._transports.nccl import Nccl
 from pycollective._values import _aliases, _wire
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -19,6 +23,46 @@ class Context:
     nccl: Nccl
     plans: dict[int, Any] = field(default_factory=dict)  # of dicts, least recently used first
     plans_made: int = 0
+    _parsed: dict[tuple[Any, ...], tuple[Call, tuple[int, ...]]] = field(default_factory=dict)
+
+    def parse(
+        self, collective: int, op: str, root: Any, compress: Any, algorithm: Any
+    ) -> tuple[Call, tuple[int, ...]]:
+        """Checks a call's options, and returns them as a Call and as its codes."""
+        plain = type(root) is int and algorithm is compress is None
+        if plain and (known := self._parsed.get((collective, op, root))):
+            return known
+        call = calls.parse(COLLECTIVES[collective], op, root, algorithm, compress, self.engine.size)
+        codes = call.codes()
+        if plain:
+            self._parsed[collective, op, root] = call, codes
+        elif not call.lossy:  # next time the compiled core takes these options by itself
+            self.engine.known_options[collective, call.algorithm, call.compress] = codes[3:]
+        return call, codes
+
+    def or_refuse(self, local: Callable[[], T]) -> T:
+        """Runs a part of a call that needs no other rank. If that raises, the failure counts as
+        a call, so that the ranks stay in step if they all raise, and hear of it otherwise."""
+        self.engine.catch_up()
+        try:
+            return local()
+        except Exception as error:
+            self.engine.refuse(error)
+            raise
+
+    def run(
+        self, codes: tuple[int, ...], description: Description | None, body: Callable[[], T]
+    ) -> T:
+        """Runs `body` as one numbered call. If that raises, the communicator fails."""
+        engine = self.engine
+        engine.begin(codes, description)
+        try:
+            result = body()
+        except BaseException as error:
+            engine.abort(error)
+            raise
+        engine.end()
+        return result
 
     def clone(self, x: Any) -> Any:
         """A deep copy, made as a peer would receive it; so this also proves that it can be sent."""

@@ -146,7 +146,7 @@ def _reduce_lossy(
     context: Context, call: Call, leaves: list[tuple[Any, Any]], works: list[Any], outs: list[Any]
 ) -> list[Any]:
     """Float arrays are rounded, in one exchange for each width. The other leaves stay exact."""
-    group = _core.kernels.SCALE_GROUP
+    group = _core.simd_kernels.SCALE_GROUP
     batches: dict[type | None, list[int]] = {}
     for i, (x, _) in enumerate(leaves):
         batches.setdefault(_lossy_dtype(x) if is_float_array(x) else None, []).append(i)

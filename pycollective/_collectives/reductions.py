@@ -11,23 +11,23 @@ from pycollective._collectives import dicts, elementwise, sparse, whole
 from pycollective._collectives.calls import Call
 from pycollective._collectives.context import Context
 from pycollective._collectives.cuda import device
-from pycollective._core.codes import ELEMENTWISE_OPS, UNIVERSAL_OPS, Op, Word
+from pycollective._core.codes import ELEMENTWISE_OPS, UNIVERSAL_OPS, Description, Form, Op
 from pycollective._values import _aliases, arrays, devices, kind, tuples
 from pycollective._values.dicts import DICTS
 from pycollective._values.numbers import NUMBERS
 from pycollective._values.sparse import SPARSE
 
-Prepared = tuple[list[int], Callable[[], Any]]  # the signature's words, and what runs the call
+Prepared = tuple[Description, Callable[[], Any]]  # for the signature; and what runs the call
 
-_DICT_WORDS = DICTS.describe({}, "")
+_A_DICT = DICTS.describe({}, "")
 
 
 def prepare(context: Context, call: Call, x: Any, op: Op, counts: Any, out: Any) -> Prepared:
-    words, run = _prepare(context, call, x, op, counts, out)
+    description, run = _prepare(context, call, x, op, counts, out)
     if call.op != "mean":
-        return words, run
+        return description, run
     by_item = call.collective == "reduce_scatter" and isinstance(x, tuple | list)
-    return words, lambda: kind.narrow(run(), x[context.engine.rank] if by_item else x)
+    return description, lambda: kind.narrow(run(), x[context.engine.rank] if by_item else x)
 
 
 def _prepare(context: Context, call: Call, x: Any, op: Op, counts: Any, out: Any) -> Prepared:
@@ -37,17 +37,17 @@ def _prepare(context: Context, call: Call, x: Any, op: Op, counts: Any, out: Any
         elementwise.check_lossy(call, x)
     if isinstance(x, dict):
         kind.refuse_counts(counts, DICTS.label)
-        return _DICT_WORDS, dicts.prepare(context, call, x, op)
+        return _A_DICT, dicts.prepare(context, call, x, op)
     if call.collective == "reduce_scatter" and kind.kind_of(x) is not SPARSE:
         return _prepare_scatter(context, call, x, op, counts, out)
     kind.refuse_counts(counts, SPARSE.label)
     if call.op in UNIVERSAL_OPS:
-        return [Word.ANY], whole.prepare(context, call, x, op)
+        return (Form.ANY,), whole.prepare(context, call, x, op)
     kind.check(x, call.op)
-    words = kind.kind_of(x).describe(x, call.op)
+    description = kind.kind_of(x).describe(x, call.op)
     if call.op not in ELEMENTWISE_OPS:
-        return words, whole.prepare(context, call, x, op)
-    return words, _prepare_leaves(context, call, x, out)
+        return description, whole.prepare(context, call, x, op)
+    return description, _prepare_leaves(context, call, x, out)
 
 
 def _prepare_leaves(context: Context, call: Call, x: Any, out: Any) -> Callable[[], Any]:
@@ -86,20 +86,20 @@ def _prepare_scatter(
             _aliases.check(item, not universal)
             if not universal:
                 kind.check(item, call.op)
-        words: list[int] = [Word.ANY] if universal else tuples.TUPLES.describe(items, call.op)
-        return words, whole.prepare_items(context, call, items, op)
+        description = (Form.ANY,) if universal else tuples.TUPLES.describe(items, call.op)
+        return description, whole.prepare_items(context, call, items, op)
 
     arrays.require_rows(x)
     if not universal:
         kind.check(x, call.op)
-    words = arrays.ARRAYS.describe(x, call.op if not universal else "concat")
+    description = arrays.ARRAYS.describe(x, call.op if not universal else "concat")
     # The length of a concatenation is not known yet, so there only the form of counts is checked.
     known = call.op in ELEMENTWISE_OPS or counts is None
     starts = arrays.row_starts(len(x) if known else sum(counts), size, counts)
     if counts is not None and starts != arrays.row_starts(starts[-1], size, None):
-        words = [Word.COUNTS, size, *map(int, counts), *words]
+        description = Form.COUNTS, list(map(int, counts)), description
     if call.op in ELEMENTWISE_OPS and devices.is_array(x):
-        return words, device.prepare(context, call, x, out, starts)
+        return description, device.prepare(context, call, x, out, starts)
     if call.op in ELEMENTWISE_OPS:
-        return words, elementwise.prepare_scatter(context, call, x, starts, out)
-    return words, whole.prepare(context, call, x, op, counts)
+        return description, elementwise.prepare_scatter(context, call, x, starts, out)
+    return description, whole.prepare(context, call, x, op, counts)

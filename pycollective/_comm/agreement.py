@@ -16,19 +16,11 @@ lowest. Two sides that exclude each other cannot both have one, since neither ev
 on the other: see csrc/control/membership.h.
 """
 
-import enum
 from typing import NamedTuple, Protocol
 
+from pycollective._core.codes import Health
+
 Ranks = frozenset[int]
-
-
-class Health(enum.IntEnum):
-    """As enum pc_health."""
-
-    UNREACHED = 0
-    REACHABLE = 1
-    CUT_OFF = 2
-    GONE = 3
 
 
 class Vote(NamedTuple):
@@ -103,8 +95,10 @@ class Agreement:
         if vote.prepared and all(other.prepared == vote.prepared for other in votes):
             self._cast(vote._replace(decided=True))
             return False
-        first, self._tried = self._tried != self.survivors, self.survivors
-        return first
+        if self._tried == self.survivors:
+            return False
+        self._tried = self.survivors
+        return True
 
     def prepared(self) -> None:
         self._cast(self._own._replace(prepared=self._tried))

@@ -1,4 +1,4 @@
-"""The communicator. Its collectives are compiled; here are the rest, and their slow paths."""
+"""The communicator. Its collectives are compiled (csrc/core); its other methods are here."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,20 +7,16 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
-from pycollective._collectives import calls, reductions
+from pycollective._collectives import calls
 from pycollective._collectives.calls import Call
-from pycollective._collectives.cuda import movement
-from pycollective._collectives.whole import Unsplit
 from pycollective._comm import lifecycle, recovery, shared_arrays, thread_ranks
 from pycollective._comm.faults import users_line
 from pycollective._comm.group import Group, derive_identity
 from pycollective._comm.submit_queue import Future
 from pycollective._core import BaseCommunicator, Request
-from pycollective._core.codes import COLLECTIVES, Op
 from pycollective._schedules import executor
 from pycollective._transports import mpi
 from pycollective._values import _keys, arrays, devices, tuples
-from pycollective._values import out as outs
 
 T = TypeVar("T")
 
@@ -47,7 +43,7 @@ class Communicator(BaseCommunicator):
     def __init__(self, group: Group) -> None:
         super().__init__(group.engine)
         self._group = group
-        self._known_calls: dict[tuple[Any, ...], tuple[Call, tuple[int, ...]]] = {}
+        self._context = group.context
 
     @property
     def local_rank(self) -> int:
@@ -90,11 +86,11 @@ class Communicator(BaseCommunicator):
                 raise TypeError(f"items must be a list of {self.size}, not {type(items).__name__}.")
             return [engine.pack(item) for item in tuples.one_for_each_rank(items, self.size, None)]
 
-        packed_values = self._or_refuse(prepare)
-        packed_values = self._run(
-            Call("alltoall").codes(), [], lambda: executor.transpose(engine, packed_values)
+        packed_values = self._context.or_refuse(prepare)
+        packed_values = self._context.run(
+            Call("alltoall").codes(), None, lambda: executor.transpose(engine, packed_values)
         )
-        return self._or_refuse(lambda: [engine.unpack(packed) for packed in packed_values])
+        return self._context.or_refuse(lambda: [engine.unpack(packed) for packed in packed_values])
 
     def split(self, color: Any, *, key: int | None = None) -> "Communicator | None":
         """A communicator of the ranks that pass an equal `color`, ordered by `key` and then by
@@ -126,8 +122,8 @@ class Communicator(BaseCommunicator):
                 engine.synchronize()
             return Communicator(group)
 
-        choice = self._or_refuse(prepare)
-        return self._run(Call("split").codes(), [], run)
+        choice = self._context.or_refuse(prepare)
+        return self._context.run(Call("split").codes(), None, run)
 
     def _split_mpi(self, color: int | None, key: int) -> Any:
         comm = self._group.mpi_comm
@@ -138,11 +134,11 @@ class Communicator(BaseCommunicator):
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float64") -> NDArray[Any]:
         """An uninitialised array that ranks on one host reduce with no staging copy. Every rank
         calls it, with the same shape and dtype, and gets an array of its own."""
-        layout = self._or_refuse(lambda: shared_arrays.check(self._group, shape, dtype))
-        return self._run(
+        spec = self._context.or_refuse(lambda: shared_arrays.check(self._group, shape, dtype))
+        return self._context.run(
             Call("empty").codes(),
-            layout.words(),
-            lambda: shared_arrays.allocate(self._group, layout),
+            spec.describe(),
+            lambda: shared_arrays.allocate(self._group, spec),
         )
 
     def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -169,7 +165,9 @@ class Communicator(BaseCommunicator):
                 return None
             collective, x, op, root, out, algorithm = bound
             try:
-                root = self._parse(collective, calls.op_name(op), root, None, algorithm)[0].root
+                root = self._context.parse(collective, calls.op_name(op), root, None, algorithm)[
+                    0
+                ].root
             except (TypeError, ValueError):  # the call itself will say so
                 return None
             return self._start_request(collective, x, op, root, out, algorithm)
@@ -192,7 +190,7 @@ class Communicator(BaseCommunicator):
                 raise ValueError(f"threads={count} must be 1 or more.")
             return count
 
-        count = self._or_refuse(prepare)
+        count = self._context.or_refuse(prepare)
         return thread_ranks.run(self._group, self.allgather, Communicator, fn, count, tuple(args))
 
     def shrink(self) -> "Communicator":
@@ -237,100 +235,3 @@ class Communicator(BaseCommunicator):
     def __repr__(self) -> str:
         closed = ", closed" if self._engine.closed else ""
         return f"<Communicator: rank {self.rank} of {self.size}, {self.transport}{closed}>"
-
-    def _or_refuse(self, local: Callable[[], T]) -> T:
-        """Runs a part of a call that talks to nobody. If it raises, the refusal takes a number."""
-        self._engine.catch_up()
-        try:
-            return local()
-        except Exception as error:
-            self._engine.refuse(error)
-            raise
-
-    def _run(self, codes: tuple[int, ...], words: list[int], body: Callable[[], T]) -> T:
-        engine = self._engine
-        engine.begin(codes, words)
-        try:
-            result = body()
-        except BaseException as error:
-            engine.abort(error)
-            raise
-        engine.end()
-        return result
-
-    def _parse(
-        self, collective: int, op: str, root: Any, compress: Any, algorithm: Any
-    ) -> tuple[Call, tuple[int, ...]]:
-        plain = type(root) is int and algorithm is compress is None
-        if plain and (known := self._known_calls.get((collective, op, root))):
-            return known
-        call = calls.parse(COLLECTIVES[collective], op, root, algorithm, compress, self.size)
-        codes = call.codes()
-        if plain:
-            self._known_calls[collective, op, root] = call, codes
-        elif not call.lossy:
-            self._remember(collective, call.algorithm, call.compress, codes[3:])
-        return call, codes
-
-    # The compiled methods call these for whatever they cannot take as it is.
-
-    def _reduce(
-        self,
-        collective: int,
-        x: Any,
-        op: Op,
-        root: Any,
-        counts: Any,
-        out: Any,
-        compress: Any,
-        algorithm: Any,
-    ) -> Any:
-        context = self._group.context
-        try:
-            call, codes = self._parse(collective, calls.op_name(op), root, compress, algorithm)
-            keeps = context.keeps_result(call)
-            out = out if keeps else None
-            if out is not None:
-                outs.check(out)
-            words, run = reductions.prepare(context, call, x, op, counts, out)
-        except Exception as error:
-            self._engine.refuse(error)
-            raise
-        result = self._run(codes, words, run)
-        if type(result) is Unsplit:
-            result = self._or_refuse(result.share)
-        if out is not None:
-            return self._or_refuse(lambda: outs.fill(out, result))
-        return result if keeps else None
-
-    def _move(
-        self,
-        collective: int,
-        x: Any,
-        root: Any,
-        counts: Any,
-        out: Any,
-        compress: Any,
-        algorithm: Any,
-    ) -> Any:
-        def check() -> tuple[Call, Any, Any]:
-            call, _ = self._parse(collective, "", root, compress, algorithm)
-            kept = out if call.collective != "gather" or call.root == self.rank else None
-            outs.check(kept)
-            return call, kept, outs.view(kept)
-
-        call, out, view = self._or_refuse(check)
-        result = movement.move(self, call, x, counts, view)
-        return result if view is out else out
-
-    def _finish_on_device(
-        self, collective: int, header: Any, root: int, out: Any, compress: Any, algorithm: Any
-    ) -> Any:
-        call, _ = self._parse(collective, "", root, compress, algorithm)
-        return movement.finish(self, call, header, None, None, out)
-
-    def _check_message(self, name: str, rank: Any, tag: Any, out: Any) -> tuple[int, int]:
-        outs.check(out)
-        if not 0 <= (number := calls.integer("tag", tag)) < 1 << 64:
-            raise ValueError(f"tag={number} must be from 0 to 2**64 - 1. There are no wildcards.")
-        return calls.rank_argument(name, rank, self.size), number

@@ -1,26 +1,23 @@
-"""From the control plane's record of a fault to an exception that says what happened."""
+"""Turns the control plane's record of a fault into an exception that says what happened."""
 
 import os
 import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
 from pycollective._collectives.calls import Call, describe_op
-from pycollective._core.codes import COLLECTIVES, COMPRESSIONS, DTYPES, OPS, ROOTED, Word
+from pycollective._core.callbacks import FaultRecord, Refusal, SignedCall
+from pycollective._core.codes import ROOTED, Cause, Fault
 from pycollective._errors import (
     CollectiveError,
     CollectiveTimeout,
     MismatchError,
-    OutMismatchError,
     PeerError,
     name_ranks,
 )
-from pycollective._schedules import selection
 
-Record = tuple[bytes, bool, bool]  # the signature, whether it was cut short, whether a refusal
+Record = SignedCall | Refusal | None
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DISAGREEMENTS = (f"{MismatchError.__name__}: ", f"{OutMismatchError.__name__}: ")
 
 
 class _Signature(NamedTuple):
@@ -36,56 +33,12 @@ class _Signature(NamedTuple):
         return f"{call.collective}({', '.join(parts)})"
 
 
-def _integers(data: bytes) -> Iterator[int]:
-    value = shift = 0
-    for byte in data:
-        value |= (byte & 127) << shift
-        shift += 7
-        if byte < 128:
-            yield value
-            value = shift = 0
-
-
-def _text(words: Iterator[int]) -> str:
-    return "".join([chr(next(words)) for _ in range(next(words))])
-
-
-def _describe_value(words: Iterator[int]) -> str:
-    try:
-        word = next(words)
-        if word == Word.TUPLE:
-            count = next(words)
-            items = [_describe_value(words) for _ in range(min(count, 256))]
-            return f"({', '.join(items[: items.index('...') + 1] if '...' in items else items)})"
-        if word == Word.COUNTS:
-            counts = [next(words) for _ in range(next(words))]
-            return f"{_describe_value(words)} with counts={counts}"
-        if word in (Word.ARRAY, Word.ROWS, Word.SPARSE):
-            code = next(words)
-            dtype = DTYPES[code] if code < len(DTYPES) else _text(words)
-            shape = [str(next(words)) for _ in range(next(words))]
-            array = f"{dtype}[{', '.join(shape if word == Word.ARRAY else [':', *shape])}]"
-            return f"a Sparse of {array}" if word == Word.SPARSE else array
-        return _text(words) if word == Word.NAMED else "a value" if word else "a number"
-    except StopIteration:
-        return "..."
-
-
 def _read(record: Record) -> _Signature | None:
-    data, _, refused = record
-    if refused:
+    if not isinstance(record, SignedCall):
         return None
     try:
-        options, root, *words = _integers(data)
-        call = Call(
-            COLLECTIVES[options & 15],
-            OPS[options >> 4 & 15],
-            root,
-            selection.NAMES[options >> 10],
-            COMPRESSIONS[options >> 8 & 3],
-        )
-        return _Signature(call, _describe_value(iter(words)) if words else "")
-    except (ValueError, IndexError, OverflowError):  # it is no longer on record, or garbled
+        return _Signature(Call.from_codes(record.codes), record.value)
+    except IndexError:  # it is garbled
         return None
 
 
@@ -94,13 +47,14 @@ def _title(number: int, signature: _Signature | None) -> str:
 
 
 def _mismatch(number: int, ranks: list[int], records: list[Record]) -> CollectiveError:
-    sides = sorted(zip(ranks, records, strict=True))
+    sides = sorted(zip(ranks, records, strict=True), key=lambda side: side[0])
     (rank_a, a), (rank_b, b) = [(rank, _read(record)) for rank, record in sides]
-    for rank, (data, cut, refused) in sides:
-        if refused:
-            cause = data.decode(errors="ignore") + "..." * cut
-            kind = MismatchError if cause.startswith(_DISAGREEMENTS) else PeerError
-            return kind(f"{_title(number, a or b)}: rank {rank} raised {cause}", [rank])
+    for rank, record in sides:
+        if isinstance(record, Refusal):
+            who = f"{_title(number, a or b)}: rank {rank}"
+            if record.cause == Cause.MISMATCH:
+                return MismatchError(f"{who} found that {record.text}", [rank])
+            return PeerError(f"{who} raised {record.text}", [rank])
     if a and b and a.call == b.call and a.value != b.value:
         what = "dtype and shape" if "[" in a.value and "[" in b.value else "kind of value"
         return MismatchError(
@@ -156,34 +110,33 @@ def report_wait(
     )
 
 
-def explain(
-    kind: str, number: int, reporter: int, ranks: list[int], records: list[Record], text: str
-) -> CollectiveError:
-    """`number` is that of the call in which `reporter` found the fault, or 0 for none."""
-    if kind == "mismatch":
+def explain(fault: FaultRecord) -> CollectiveError:
+    """The exception that every rank raises for a fault."""
+    kind, cause, text, number, reporter, ranks, records = fault
+    if kind == Fault.MISMATCH:
         return _mismatch(number, ranks, records)
-    if kind == "forked":
+    if kind == Fault.FORKED:
         return CollectiveError(
             "This communicator belongs to the parent process, and cannot be used after a fork."
         )
     where = f"{_title(number, _read(records[0]))}: " if number else ""
     who = name_ranks(ranks)
-    if kind == "timeout":
+    if kind == Fault.TIMEOUT:
         what = "had not arrived" if number else "had sent nothing for recv"
         return CollectiveTimeout(
             f"{where}{who} {what} when rank {reporter}'s timeout ran out.", ranks
         )
-    if kind == "failed" and number and text.startswith(_DISAGREEMENTS):
-        return MismatchError(f"{where}{who} found that {text.partition(': ')[2]}", ranks)
+    if cause == Cause.MISMATCH and number:
+        return MismatchError(f"{where}{who} found that {text}", ranks)
     needed = "making this call" if number else f"sending what rank {reporter} waits for in recv"
-    causes = {
-        "died": "died: it was killed, or it crashed. Its own output may say why.",
-        "disconnected": f"was lost: its connection with rank {reporter} is broken"
+    events = {
+        Fault.DIED: "died: it was killed, or it crashed. Its own output may say why.",
+        Fault.DISCONNECTED: f"was lost: its connection with rank {reporter} is broken"
         f"{f' ({text})' if text else ''}. It was killed or crashed, or the network parted them.",
-        "silent": f"was cut off: rank {reporter} heard no heartbeat from it for silence_timeout. "
-        "Its process is stopped, or its host or network is down.",
-        "left": f"closed its communicator or exited without {needed}.",
-        "descriptors": "has run out of file descriptors. Raise the limit with ulimit -n.",
-        "failed": f"failed: {text}",
+        Fault.SILENT: f"was cut off: rank {reporter} heard no heartbeat from it for "
+        "silence_timeout. Its process is stopped, or its host or network is down.",
+        Fault.LEFT: f"closed its communicator or exited without {needed}.",
+        Fault.NO_DESCRIPTORS: "has run out of file descriptors. Raise the limit with ulimit -n.",
+        Fault.FAILED: f"failed: {'MismatchError: ' * (cause == Cause.MISMATCH)}{text}",
     }
-    return PeerError(f"{where}{who} {causes[kind]}", ranks)
+    return PeerError(f"{where}{who} {events[kind]}", ranks)

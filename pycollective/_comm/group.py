@@ -1,7 +1,6 @@
 """A group is what stands behind a communicator: its engine, wired to the right transports."""
 
 import contextlib
-import functools
 import hashlib
 import time
 from collections.abc import Iterator
@@ -66,11 +65,9 @@ class Group:
         self._nccl = Nccl(self.engine, job.settings.timeout)
         teams = processes if self._leaders_only else hosts if by_host else []
         selector = Selector(rank, size, "shm", teams if 1 < len(teams) < size else [])
-        self._equip(selector)
-
-    def _equip(self, selector: Selector) -> None:
-        self.engine.callbacks = CoreCallbacks(selector, self.job, self.members)
         self.context = Context(self.engine, selector, self._leaders_only, self._nccl)
+        self._callbacks = CoreCallbacks(self.context, job, members, self.submit_queue)
+        self.engine.callbacks = self._callbacks
 
     def connect(self, mpi_comm: "MPI.Intracomm | None") -> None:
         """`mpi_comm`, which becomes ours, has a rank for each process, in the same order."""
@@ -94,26 +91,21 @@ class Group:
         self.transport = (
             f"shm+{transport}" if self.spans_network and self._shares_anywhere else transport
         )
-        self._equip(
-            self.context.selector._replace(
-                transport="network" if transport == "tcp" and between_hosts else transport
-            )
-        )
+        slowest = "network" if transport == "tcp" and between_hosts else transport
+        self.context.selector = self.context.selector._replace(transport=slowest)
 
     def shared_memory(self, identity: int, size: int) -> contextlib.AbstractContextManager[int]:
         peers = {rank: self.members[rank] for rank in self.sharing}
         return shm.shared(self.engine, identity, peers, size, self.waiting_for)
 
     def _attach_mpi(self, comm: "MPI.Intracomm") -> None:
-        from pycollective._transports import mpi_native
-
         engine, threads = self.engine, self.job.threads
         if engine.rank % threads == 0:  # the other threads of a process stay off MPI
             self.mpi_comm = comm
             transport = mpi_transport.open_on(comm, self.identity, threads)
             engine.attach_mpi(transport, range(0, engine.size, threads))
         if threads == 1 and not self._shares_anywhere:
-            engine.native = functools.partial(mpi_native.requests, comm)
+            self._callbacks.native_comm = comm
 
     def waiting_for(self, rank: int) -> Iterator[None]:
         for _ in ticks(time.monotonic() + self.job.settings.join_timeout):

@@ -7,8 +7,9 @@ import msgpack
 
 from pycollective._bootstrap import supervisor_link
 from pycollective._comm import lifecycle
-from pycollective._comm.agreement import Agreement, Health, Ranks, Vote
+from pycollective._comm.agreement import Agreement, Ranks, Vote
 from pycollective._comm.group import Group, derive_identity
+from pycollective._core.codes import Health
 from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveError, CollectiveTimeout, PeerError, name_ranks
 
@@ -94,9 +95,9 @@ class _Recovery:
             # A rank of this side that has yet to call shrink() may be the witness that we need.
             if agreement.has_quorum or Health.REACHABLE in map(self.health, agreement.absent):
                 give_up_at = math.inf
-            elif time.monotonic() > (
-                give_up_at := min(give_up_at, time.monotonic() + WITNESS_SECONDS)
-            ):
+            elif give_up_at == math.inf:
+                give_up_at = time.monotonic() + WITNESS_SECONDS
+            elif time.monotonic() > give_up_at:
                 break
         side, voters = agreement.survivors, agreement.possibly_alive
         if agreement.has_quorum:

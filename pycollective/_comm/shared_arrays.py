@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from pycollective._collectives import calls
 from pycollective._comm.group import Group, derive_identity
 from pycollective._core import WINDOW_BYTES, Window
-from pycollective._core.codes import Word
+from pycollective._core.codes import Description, Form
 from pycollective._values import arrays
 
 PAGE_BYTES = 4096
@@ -24,8 +24,8 @@ class SharedArraySpec(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def words(self) -> list[int]:
-        return [Word.ARRAY, *arrays.describe_layout(self.dtype, self.shape)]
+    def describe(self) -> Description:
+        return arrays.describe(Form.ARRAY, self.dtype, self.shape)
 
 
 def check(group: Group, shape: Any, dtype: DTypeLike) -> SharedArraySpec:

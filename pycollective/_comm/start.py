@@ -16,10 +16,10 @@ from pycollective._bootstrap.relays import RelayedRendezvous
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
 from pycollective._bootstrap.token import default_token, key_of
 from pycollective._collectives import calls
-from pycollective._comm import exit_status, lifecycle
+from pycollective._comm import lifecycle, process_exit
 from pycollective._comm.communicator import Communicator
 from pycollective._comm.group import Group
-from pycollective._core import Endpoint
+from pycollective._core import Endpoint, watch_exit_status
 from pycollective._errors import CollectiveError
 from pycollective._transports import mpi, mpi_transport
 
@@ -109,7 +109,7 @@ def from_mpi(
     """A communicator with the ranks of an mpi4py intracommunicator, whose own traffic it leaves
     alone. It is collective over `comm` only. The keywords are those of `init`."""
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
-    if not isinstance(comm, lifecycle.load_mpi().Intracomm):
+    if not isinstance(comm, process_exit.load_mpi().Intracomm):
         raise TypeError(
             "from_mpi takes an mpi4py intracommunicator such as MPI.COMM_WORLD, not "
             f"{type(comm).__name__}."
@@ -143,7 +143,7 @@ def join_launch(settings: Settings) -> Communicator:
     launchers.claim()
     if launch is None or (launch.size == 1 and not launch.has_mpi and settings.transport == "mpi"):
         if settings.transport == "mpi":
-            return _join_mpi(lifecycle.load_mpi().COMM_SELF, settings)
+            return _join_mpi(process_exit.load_mpi().COMM_SELF, settings)
         return _assemble(Endpoint(secrets.token_bytes(32), 0, 1, 1), Alone(), settings, None)
     if launch.has_mpi:
         try:
@@ -159,7 +159,7 @@ def join_launch(settings: Settings) -> Communicator:
 
 def _mpi_world(launch: launchers.Launch, settings: Settings) -> "MPI.Intracomm":
     with mpi.limiting_init(settings.join_timeout, settings.report_after):
-        module = lifecycle.load_mpi()
+        module = process_exit.load_mpi()
     world: MPI.Intracomm = module.COMM_WORLD
     if launch.size not in (None, world.size) or launch.rank not in (None, world.rank):
         raise CollectiveError(
@@ -189,7 +189,7 @@ def _join_at(
     key = key_of(default_token() + address.label if token is None else token)
     listener = supervisor_link.inherited(supervisor_link.LISTENER) if launched else None
     if launched:
-        exit_status.watch()
+        watch_exit_status()
         supervisor_link.report(supervisor_link.JOINING)
     endpoint = Endpoint(key, rank, size, settings.silence_timeout)
     with RelayedRendezvous(endpoint, address, settings.join_timeout) as bootstrap:
@@ -216,7 +216,7 @@ def join_listening(
 
 
 def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
-    lifecycle.use_mpi(comm.size)
+    process_exit.use_mpi(comm.size)
     bootstrap = MpiBootstrap(comm, settings.join_timeout)
     key = bootstrap.exchange(secrets.token_bytes(32) if comm.rank == 0 else None)[0]
     usable = all(bootstrap.exchange(mpi_transport.is_available()))
@@ -237,6 +237,7 @@ def _assemble(
     arrive: Callable[[], None] = lambda: None,
     launched: bool = False,
 ) -> Communicator:
+    process_exit.install()
     try:
         arrive()
         joined = job.join(endpoint, bootstrap, settings)._replace(supervised=launched)

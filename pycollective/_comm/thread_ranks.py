@@ -13,7 +13,7 @@ from pycollective._bootstrap import job
 from pycollective._comm import lifecycle
 from pycollective._comm.group import Group
 from pycollective._core import Endpoint
-from pycollective._errors import MismatchError, PeerError
+from pycollective._errors import Blame, MismatchError, root_cause
 
 T = TypeVar("T")
 
@@ -38,6 +38,10 @@ class _ThreadBootstrap:
 
     def addresses(self) -> list[str]:
         return self._addresses
+
+
+def _blame(error: BaseException) -> Blame:
+    return Blame.SECONDARY if isinstance(error, threading.BrokenBarrierError) else Blame.of(error)
 
 
 def run(
@@ -104,8 +108,6 @@ def run(
         raise
     for group in groups if engine.size > 1 else ():
         engine.count_in(*group.engine.counters()[1:3])
-    if errors:
-        raise min(
-            errors, key=lambda error: isinstance(error, PeerError | threading.BrokenBarrierError)
-        )
+    if (cause := root_cause((_blame(error), 0, error) for error in errors)) is not None:
+        raise cause
     return results

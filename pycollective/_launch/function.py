@@ -5,16 +5,15 @@ import os
 import pickle
 import sys
 import tempfile
-import time
-import traceback
 from collections.abc import Callable, Sequence
 from typing import IO, Any, TypeVar
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, resolve
-from pycollective._comm import lifecycle, start
-from pycollective._errors import PeerError, writing
+from pycollective._comm import lifecycle, process_exit, start
+from pycollective._errors import Blame, PeerError, root_cause, writing
 from pycollective._launch import task
 from pycollective._launch.supervisor import Rank, Supervisor
+from pycollective._launch.task import Outcome
 
 T = TypeVar("T")
 
@@ -69,19 +68,20 @@ def run(
         outcomes = [_read(answer) for answer in answers]
     ends = list(zip(supervisor.ranks, outcomes, strict=True))
     kept = [(rank, outcome) for rank, outcome in ends if not rank.written_off]
-    if failed is not None or any(outcome is None or outcome[2] for _, outcome in kept):
-        raise _first_error(failed, kept)
+    failures = [_failure(*end) for end in kept if end[1] is None or end[1].trace]
+    if failed is not None:  # perhaps after its function had returned
+        failures.append(
+            (Blame.KILLED, 0, PeerError(f"rank {failed.number} {failed.fate}.", [failed.number]))
+        )
+    if (error := root_cause(failures)) is not None:
+        raise error
     results: list[Any] = []
     for rank, outcome in ends:
-        results.append(pickle.loads(outcome[1]) if outcome and not outcome[2] else None)
-        if outcome is None or outcome[2]:
-            cause = f", which raised:\n{outcome[2]}" if outcome else ".\n"
+        results.append(pickle.loads(outcome.pickled) if outcome and not outcome.trace else None)
+        if outcome is None or outcome.trace:
+            cause = f", which raised:\n{outcome.trace}" if outcome else ".\n"
             sys.stderr.write(f"pycollective: the job went on without rank {rank.number}{cause}")
     return results
-
-
-# When it happened, the pickled result or exception, and the traceback if it is an exception.
-Outcome = tuple[float, bytes, str | None]
 
 
 def _read(answer: IO[bytes]) -> Outcome | None:
@@ -93,20 +93,12 @@ def _read(answer: IO[bytes]) -> Outcome | None:
     return outcome
 
 
-def _first_error(failed: Rank | None, ends: list[tuple[Rank, Outcome | None]]) -> BaseException:
-    """A rank that died comes first; then exceptions in order of time, with echoes last."""
-    raised = []
-    for rank, outcome in ends:
-        if outcome is None and not rank.killed:
-            what = rank.fate if rank.status else "exited without returning a result"
-            return PeerError(f"rank {rank.number} {what}.", [rank.number])
-        if outcome is not None and outcome[2] is not None:
-            error = task.rebuild(rank.number, outcome[1], outcome[2])
-            raised.append((outcome[0], rank.number, error))
-    if not raised:
-        assert failed is not None
-        return PeerError(f"rank {failed.number} {failed.fate}.", [failed.number])
-    return min(raised, key=lambda entry: (isinstance(entry[2], PeerError), *entry[:2]))[2]
+def _failure(rank: Rank, outcome: Outcome | None) -> tuple[Blame, float, BaseException]:
+    if outcome is not None:
+        return outcome.failure()
+    what = rank.fate if rank.status else "exited without returning a result"
+    error = PeerError(f"rank {rank.number} {what}.", [rank.number])
+    return Blame.KILLED if rank.killed else Blame.LOST, rank.ended, error
 
 
 _importing = False
@@ -118,7 +110,7 @@ def work(task_fd: int, answer_fd: int) -> None:
 
     global _importing
     os.set_inheritable(answer_fd, False)
-    pid, trace = os.getpid(), None
+    pid, rank = os.getpid(), int(os.environ["PYCOLLECTIVE_RANK"])
     try:
         _importing = True
         with mmap.mmap(task_fd, 0, access=mmap.ACCESS_READ) as order:
@@ -126,15 +118,13 @@ def work(task_fd: int, answer_fd: int) -> None:
         _importing = False
         os.close(task_fd)
         comm = start.init_with(settings)
-        pickled = task.pickle_result(fn(comm, *args))
-        lifecycle.close_all()
-        moment = time.monotonic()
+        outcome = Outcome.returned(rank, fn(comm, *args))
+        lifecycle.close(lifecycle.open_groups(), exiting=True)
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        moment, trace = time.monotonic(), traceback.format_exc()
-        lifecycle.crash(error)
-        pickled = task.pickle_error(error)
+        outcome = Outcome.raised(rank, error)
+        process_exit.crash(error)
     with writing(tempfile.gettempdir()), open(answer_fd, "wb") as answer:
-        pickle.dump((moment, pickled, trace), answer, protocol=5)
-    sys.exit(trace is not None)
+        pickle.dump(outcome, answer, protocol=5)
+    sys.exit(outcome.trace is not None)

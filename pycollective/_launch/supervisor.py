@@ -7,10 +7,9 @@ import time
 from dataclasses import dataclass, field
 
 from pycollective._bootstrap import network, supervisor_link
+from pycollective._errors import Blame, root_cause
 from pycollective._launch.host import Command, Event, Host, LocalHost, Pump
 from pycollective._launch.output import LineRelay
-
-GRACE_SECONDS = 5  # for the other ranks to exit, or to call shrink(), after one has failed
 
 
 @dataclass
@@ -27,6 +26,12 @@ class Rank:
     killed: bool = False  # by us, for another's failure
     cause: str = ""  # where its status does not tell
     written_off: bool = False  # the others have shrunk the job, and go on without it
+
+    @property
+    def blame(self) -> Blame:
+        if self.killed:
+            return Blame.KILLED
+        return Blame.SECONDARY if supervisor_link.SECONDARY in self.reports else Blame.RAISED
 
     @property
     def fate(self) -> str:
@@ -129,7 +134,7 @@ class Supervisor:
             if not self._interrupted and (recovering or not (deserted or self._failures())):
                 self._deadline = None
             elif self._deadline is None:
-                self._deadline = now + GRACE_SECONDS
+                self._deadline = now + supervisor_link.GRACE_SECONDS
             elif now > self._deadline:
                 for rank in running:
                     rank.status, rank.ended = -signal.SIGKILL, now
@@ -145,11 +150,7 @@ class Supervisor:
         self.signal(signal.SIGKILL)
         if self._output_error:
             raise self._output_error
-        return min(
-            self._failures(),
-            key=lambda rank: (rank.killed, supervisor_link.ECHO in rank.reports, rank.ended),
-            default=None,
-        )
+        return root_cause((rank.blame, rank.ended, rank) for rank in self._failures())
 
     def _bear_witness(self, shrinking: list[Rank], ended: list[Rank]) -> None:
         """Tells ranks of the deaths that we have seen, which a broken connection cannot prove to

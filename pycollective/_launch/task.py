@@ -2,12 +2,14 @@
 
 import contextlib
 import pickle
+import time
+import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pycollective._bootstrap.settings import Settings
 from pycollective._collectives import calls
-from pycollective._errors import PeerError
+from pycollective._errors import Blame, PeerError
 
 
 class RemoteTraceback(Exception):
@@ -37,7 +39,7 @@ def pickling() -> Iterator[None]:
         raise TypeError(f"fn and args cannot be sent to the ranks: {error}") from error
 
 
-def pickle_result(result: Any) -> bytes:
+def _pickle(result: Any) -> bytes:
     import cloudpickle
 
     try:
@@ -46,21 +48,35 @@ def pickle_result(result: Any) -> bytes:
         raise TypeError(f"The result of fn cannot be sent back: {error}") from error
 
 
-def pickle_error(error: BaseException) -> bytes:
-    """Empty if it cannot be pickled. `rebuild` then makes do with the traceback."""
-    try:
-        return pickle_result(error)
-    except TypeError:
-        return b""
+class Outcome(NamedTuple):
+    """How the function ended on one rank, in a form that can be sent to the caller."""
 
+    rank: int
+    pickled: bytes  # the result, or the exception; empty if that cannot be pickled
+    trace: str | None = None  # the traceback, if it raised
+    blame: Blame = Blame.RAISED
+    moment: float = 0
 
-def rebuild(rank: int, pickled: bytes, text: str) -> BaseException:
-    try:
-        error: BaseException = pickle.loads(pickled)
-    except Exception:
-        error = RuntimeError(f"rank {rank} raised {text.strip().splitlines()[-1]}")
-    if isinstance(error, SystemExit):  # which would end the caller without a word
-        code = error.args[0] if error.args else None  # Dask's way of pickling it drops .code
-        error = PeerError(f"rank {rank} called sys.exit({code!r}).", [rank])
-    error.__cause__ = RemoteTraceback(f"on rank {rank}:\n\n{text}")
-    return error
+    @classmethod
+    def returned(cls, rank: int, result: Any) -> "Outcome":
+        return cls(rank, _pickle(result))
+
+    @classmethod
+    def raised(cls, rank: int, error: BaseException) -> "Outcome":
+        moment, trace, pickled = time.time(), "".join(traceback.format_exception(error)), b""
+        with contextlib.suppress(TypeError):
+            pickled = _pickle(error)
+        return cls(rank, pickled, trace, Blame.of(error), moment)
+
+    def failure(self) -> tuple[Blame, float, BaseException]:
+        """For `root_cause`: the exception, with the rank's traceback as its cause."""
+        rank, trace = self.rank, self.trace or ""
+        try:
+            error: BaseException = pickle.loads(self.pickled)
+        except Exception:
+            error = RuntimeError(f"rank {rank} raised {trace.strip().splitlines()[-1]}")
+        if isinstance(error, SystemExit):  # which would end the caller without a word
+            code = error.args[0] if error.args else None  # Dask's way of pickling it drops .code
+            error = PeerError(f"rank {rank} called sys.exit({code!r}).", [rank])
+        error.__cause__ = RemoteTraceback(f"on rank {rank}:\n\n{trace}")
+        return self.blame, self.moment, error

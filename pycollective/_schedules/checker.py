@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from pycollective._core.codes import REDUCTIONS
-from pycollective._schedules.schedule import Action, Cost, Schedule, Step
+from pycollective._core.codes import REDUCTIONS, Action
+from pycollective._schedules.schedule import Cost, Schedule, Step
 
 
 class ScheduleError(Exception):

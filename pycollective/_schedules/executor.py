@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pycollective._core import Engine, PackedValue, Plan
-from pycollective._core.codes import Bundle
-from pycollective._schedules.schedule import Action, Schedule, slice_bytes
+from pycollective._core.codes import Action, Bundle
+from pycollective._schedules.schedule import Schedule, slice_bytes
 
 
 def compile_schedule(schedule: Schedule) -> Plan:

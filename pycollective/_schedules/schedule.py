@@ -7,19 +7,13 @@ that blocks had when the round began, and reductions happen when it ends, in the
 """
 
 from collections.abc import Callable, Iterable
-from enum import IntEnum
 from fractions import Fraction
 from typing import NamedTuple
 
+from pycollective._core.codes import Action
+
 SLICE_BYTES = 512 << 10  # of one block in one pass: small enough to be reduced from cache
 PASS_BYTES = 16 << 20  # of all blocks in one pass, which bounds the executor's memory
-
-
-class Action(IntEnum):
-    SEND = 0
-    RECEIVE = 1  # block = theirs
-    REDUCE_LEFT = 2  # block = op(theirs, block)
-    REDUCE_RIGHT = 3  # block = op(block, theirs)
 
 
 class Step(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from pycollective._core.codes import BUILT_IN_ALGORITHMS
 from pycollective._errors import enumerate_words
 from pycollective._schedules.algorithms import (
     binomial,
@@ -24,8 +25,7 @@ TABLE: dict[str, dict[str, Algorithm]] = {
     "chain": chain.COLLECTIVES,
 }
 
-# By code. "native" is the transport's own collective where it has one, and else the default.
-NAMES = (None, "native", *TABLE)
+NAMES = (*BUILT_IN_ALGORITHMS, *TABLE)  # by code
 
 
 CONGESTING_BYTES = 256 << 10  # for each rank

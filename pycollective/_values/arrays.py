@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycollective._core import dtype_code
-from pycollective._core.codes import BITWISE_OPS, DTYPES, ELEMENTWISE_OPS, Word
+from pycollective._core.codes import BITWISE_OPS, ELEMENTWISE_OPS, Description, Form
 from pycollective._errors import MismatchError
 from pycollective._values import attributes, devices, libraries, subclasses
-from pycollective._values.kind import Kind, named, refusal, register, spell, unchanged
+from pycollective._values.kind import Kind, refusal, register, unchanged
 from pycollective._values.libraries import layout, like, to_host
 
 Array = NDArray[Any]
@@ -63,11 +63,11 @@ def label(x: Any) -> str:
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
 
 
-def describe_layout(dtype: np.dtype[Any], shape: tuple[int, ...]) -> list[int]:
+def describe(form: Form, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Description:
     if dtype.type is np.record:  # as a recarray's elements arrive
         dtype = np.dtype((np.void, dtype))
     code = dtype_code(native(dtype))
-    return [*([code] if code >= 0 else [len(DTYPES), *spell(str(dtype))]), len(shape), *shape]
+    return form, code if code >= 0 else str(dtype), shape
 
 
 def row_starts(rows: int, size: int, counts: Any) -> list[int]:
@@ -113,13 +113,13 @@ class Arrays(Kind):
         if op not in ops_for(dtype):
             raise refusal(op, f"an array of {dtype}", (*ops_for(dtype), "concat"), bool_hint(dtype))
 
-    def describe(self, x: Array, op: str) -> list[int]:
+    def describe(self, x: Array, op: str) -> Description:
         own = layout(x)
         if op == "concat":
-            return [Word.ROWS, *describe_layout(own.dtype, own.shape[1:])]
+            return describe(Form.ROWS, own.dtype, own.shape[1:])
         if devices.is_array(x):  # which takes another protocol than a host array
-            return named(f"a GPU array of {label(x)}")
-        return [Word.ARRAY, *describe_layout(own.dtype, own.shape)]
+            return Form.NAMED, f"a GPU array of {label(x)}"
+        return describe(Form.ARRAY, own.dtype, own.shape)
 
     def combine(self, a: Array, b: Array, op: str) -> Any:
         left, right = to_host(a), to_host(b)

@@ -13,20 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from pycollective._core.callbacks import DeviceHeader
 from pycollective._values import libraries, subclasses
 from pycollective._values.libraries import Array, ArrayLayout
 
 CHUNK_BYTES = 4 << 20
 
 T = TypeVar("T")
-
-
-class DeviceHeader(NamedTuple):
-    """Travels in place of a device array, whose data follows by another way."""
-
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    longest: int  # the bytes of the largest array in the call
 
 
 def cupy() -> ModuleType:

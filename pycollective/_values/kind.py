@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pycollective._core.codes import NESTING_LIMIT, Op, Word
+from pycollective._core.codes import NESTING_LIMIT, Description, Form, Op
 from pycollective._errors import MismatchError, enumerate_words
 from pycollective._values import subclasses
 
@@ -23,9 +23,9 @@ class Kind:
         if op not in self.ops:
             raise refusal(op, self.label or f"a {type(x).__name__}", self.ops, _hint(x))
 
-    def describe(self, x: Any, op: str) -> list[int]:
+    def describe(self, x: Any, op: str) -> Description:
         """What the ranks must agree on, for the call's signature."""
-        return named(self.label)
+        return Form.NAMED, self.label
 
     def combine(self, a: Any, b: Any, op: str) -> Any:
         """May change and return `a`. Here "mean" adds."""
@@ -94,14 +94,6 @@ def unchanged(leaf: Any) -> Any:
 
 def narrow(mean: Any, x: Any) -> Any:
     return None if mean is None else kind_of(x).narrow(mean, x)
-
-
-def spell(text: str) -> list[int]:
-    return [len(text), *map(ord, text)]
-
-
-def named(label: str) -> list[int]:
-    return [Word.NAMED, *spell(label)]
 
 
 def refusal(op: str, what: str, ops: tuple[str, ...], hint: str = "") -> TypeError:

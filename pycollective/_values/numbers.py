@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pycollective._core.codes import BITWISE_OPS, ELEMENTWISE_OPS, Word
+from pycollective._core.codes import BITWISE_OPS, ELEMENTWISE_OPS, Description, Form
 from pycollective._values import arrays
 from pycollective._values.kind import Kind, refusal, register
 
@@ -39,8 +39,8 @@ class Numbers(Kind):
         if op not in ops:
             raise refusal(op, f"a number of type {type(x).__name__}", ops, hint)
 
-    def describe(self, x: Any, op: str) -> list[int]:
-        return [Word.NUMBER]
+    def describe(self, x: Any, op: str) -> Description:
+        return (Form.NUMBER,)
 
     def narrow(self, mean: Any, x: Any) -> Any:
         both = isinstance(mean, np.generic) and isinstance(x, np.generic)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pycollective._core.callbacks import DeviceHeader
 from pycollective._errors import OutMismatchError
 from pycollective._values import arrays, devices, libraries, subclasses
 from pycollective._values.kind import kind_of
@@ -66,7 +67,7 @@ def _by_position(out: tuple[Any, ...], values: list[Any]) -> None:
 
 def fill(out: Any, value: Any) -> Any:
     """The result to return. Where an item of a tuple is None, that is the value itself."""
-    if out is None or out is value or type(value) is devices.DeviceHeader:
+    if out is None or out is value or type(value) is DeviceHeader:
         return value
     if isinstance(out, tuple):
         _by_position(out, [value])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pycollective._core import sum_kernel
-from pycollective._core.codes import Word
+from pycollective._core.codes import Description, Form
 from pycollective._errors import MismatchError
 from pycollective._values import _rows, arrays, kind, subclasses
 
@@ -72,8 +72,8 @@ class SparseArrays(kind.Kind):
     def claims(self, cls: type) -> bool:
         return issubclass(cls, Sparse)
 
-    def describe(self, x: Sparse, op: str) -> list[int]:
-        return [Word.SPARSE, *arrays.describe_layout(x.values.dtype, x.values.shape[1:])]
+    def describe(self, x: Sparse, op: str) -> Description:
+        return arrays.describe(Form.SPARSE, x.values.dtype, x.values.shape[1:])
 
     def combine(self, a: Sparse, b: Sparse, op: str) -> Sparse:
         if self.describe(a, op) != self.describe(b, op):

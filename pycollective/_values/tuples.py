@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from pycollective._core.codes import Word
+from pycollective._core.codes import Description, Form
 from pycollective._errors import MismatchError
 from pycollective._values import attributes, kind
 
@@ -68,11 +68,8 @@ class Tuples(kind.Kind):
         for item in x:
             kind.check(item, op, depth + 1)
 
-    def describe(self, x: Sequence[Any], op: str) -> list[int]:
-        words = [Word.TUPLE, len(x)]
-        for item in x:
-            words += kind.kind_of(item).describe(item, op)
-        return words
+    def describe(self, x: Sequence[Any], op: str) -> Description:
+        return Form.TUPLE, [kind.kind_of(item).describe(item, op) for item in x]
 
     def combine(self, a: tuple[Any, ...], b: tuple[Any, ...], op: str) -> tuple[Any, ...]:
         if len(a) != len(b):

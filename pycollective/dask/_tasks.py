@@ -9,8 +9,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, Settings
+from pycollective._launch.task import Outcome
 from pycollective._launch.workers import driver
-from pycollective._launch.workers.worker_rank import JoinInfo, Outcome, WorkerRank
+from pycollective._launch.workers.worker_rank import JoinInfo, WorkerRank
 from pycollective.dask import _shards
 
 # By task key: the ranks that have been announced and have not ended. A task that Dask

@@ -5,7 +5,7 @@ comm = pycollective.mpi.accelerate(MPI.COMM_WORLD)
 
 from typing import TYPE_CHECKING, TypeVar
 
-from pycollective._comm import lifecycle
+from pycollective._comm import process_exit
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -24,7 +24,7 @@ def accelerate(comm: _Comm) -> _Comm:
 
     In any one collective call, all ranks must use an accelerated object, or none.
     """
-    if not isinstance(comm, lifecycle.load_mpi().Intracomm):
+    if not isinstance(comm, process_exit.load_mpi().Intracomm):
         raise TypeError(
             "accelerate takes an mpi4py intracommunicator such as MPI.COMM_WORLD, not "
             f"{type(comm).__name__}."

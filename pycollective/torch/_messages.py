@@ -22,16 +22,17 @@ INQUIRY_SECONDS = 0.02
 class Messages:
     def __init__(self, comm: Communicator, timeout: float) -> None:
         self._comm, self._point_to_point, self._timeout = comm, comm._point_to_point(), timeout
+        self._check = comm._engine.callbacks.check_message
         self._posted: list[Receipt] = []
         self._lock = threading.RLock()
 
     def send(self, tensor: Any, dest: int, tag: int) -> _work.Done:
-        self._point_to_point.send(flat(tensor), *self._comm._check_message("dst", dest, tag, None))
+        self._point_to_point.send(flat(tensor), *self._check("dst", dest, tag, None)[:2])
         return _work.Done([tensor])
 
     def recv(self, tensor: Any, source: int | None, tag: int) -> "Receipt":
         """A source of None is any other rank."""
-        self._comm._check_message("src", source or 0, tag, None)
+        self._check("src", source or 0, tag, None)
         others = [rank for rank in range(self._comm.size) if rank != self._comm.rank]
         receipt = Receipt(self, tensor, others if source is None else [source], tag)
         self._posted.append(receipt)

@@ -11,7 +11,8 @@ import random
 
 import pytest
 
-from pycollective._comm.agreement import Agreement, Health
+from pycollective._comm.agreement import Agreement
+from pycollective._core.codes import Health
 
 CUT, END = "cut", "end"  # besides votes, what a connection can deliver
 

@@ -86,6 +86,17 @@ def test_ranks_that_all_exit_end_in_good_order(tmp_path, leave, status):
     assert (done.returncode, done.stdout, done.stderr) == (status, "1000000.0\n", "")
 
 
+def test_the_exit_status_of_a_main_function_ends_the_job(tmp_path):
+    (path := tmp_path / "main.py").write_text(
+        "import sys, time\n"
+        "def main():\n"
+        "    import pycollective as pc\n"
+        "    return 3 if pc.init().rank else time.sleep(1000)\n"
+        "sys.exit(main())\n"
+    )
+    assert run([*launcher("mpirun", 2), path], check=False).returncode
+
+
 def test_a_rank_that_exits_after_its_own_bad_argument_lets_the_others_raise(tmp_path):
     program = """
         comm = pc.init()
@@ -95,9 +106,10 @@ def test_a_rank_that_exits_after_its_own_bad_argument_lets_the_others_raise(tmp_
             pass
         except pc.PeerError as error:
             time.sleep(0.3)
-            os.write(1, f"{error}\\n".encode())
+            print(error)
     """
-    done = run_job(tmp_path, JOBS[2], program)
+    command = [*launcher("mpirun", 3), "-m", script(tmp_path, program).stem]
+    done = run(command, {"PYTHONUNBUFFERED": ""}, check=False, cwd=tmp_path)
     assert done.returncode and done.stdout.count("rank 1 raised TypeError") == 2
 
 

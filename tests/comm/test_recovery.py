@@ -112,9 +112,16 @@ def test_a_hundred_mismatches_lose_no_rank_and_no_descriptor(transport):
     assert pc.run(rank, 3, transport=transport) == [[0, 1, 2]] * 3
 
 
-def test_the_last_of_eight_goes_on_with_no_launcher_to_tell_it(tmp_path):
-    program = """
+@pytest.mark.parametrize("paused", [False, True])
+def test_the_last_of_eight_goes_on_with_no_launcher_to_tell_it(tmp_path, paused):
+    program = f"""
         comm = pc.init()
+        pids = comm.allgather(os.getpid())
+        if {paused} and comm.rank == 0:
+            os.kill(pids[6], signal.SIGSTOP)
+            time.sleep(2.2)
+            os.kill(pids[6], signal.SIGCONT)
+            time.sleep(1.5)
         comm.barrier()
         time.sleep(0.2)
         if comm.rank != 6:

@@ -83,7 +83,7 @@ def test_strangers_neither_join_nor_stall_nor_stop_a_job():
         (b"SSH-2.0-OpenSSH_9.2p1 Debian-2+deb12u3\r\n", "is not a pycollective job"),
         (b"pycollective" + struct.pack("I", 99) + bytes(16), "another version"),
         (
-            b"pycollective" + struct.pack("I", 1) + bytes(16) + b"\1" * 32,
+            b"pycollective" + struct.pack("I", 2) + bytes(16) + b"\1" * 32,
             "refused this rank's token",
         ),
     ],

@@ -149,7 +149,7 @@ def test_a_death_on_another_host_counts_only_with_a_witness(
     assert set(texts) == {expected + "\n"}
 
 
-def test_a_message_whose_connection_is_refused_is_an_error(machines, tmp_path):
+def test_a_refused_data_connection_is_an_error_and_parts_the_ranks(machines, tmp_path):
     program = """
         comm = pc.init()
         comm.barrier()
@@ -161,6 +161,7 @@ def test_a_message_whose_connection_is_refused_is_an_error(machines, tmp_path):
             comm.recv(1 - comm.rank)
         except pc.PeerError as error:
             print(error)
+        print("going on with", comm.shrink().size)
     """
     (a, b, _), path = machines, script(tmp_path, program)
     with contextlib.ExitStack() as stack:
@@ -168,7 +169,9 @@ def test_a_message_whose_connection_is_refused_is_an_error(machines, tmp_path):
         assert all(rank.stdout.readline() for rank in ranks)
         b.reject("tcp flags & (syn | ack) == syn")
         path.with_suffix(".py.go").touch()
-        assert all("with rank 0 broke: Connection refused" in text for text in outputs(ranks))
+        texts = outputs(ranks)
+    assert all("with rank 0 is broken (Connection refused)" in text for text in texts)
+    assert "going on with 1" in texts[0] and "so it must stop" in texts[1]
 
 
 def test_mpirun(machines, tmp_path):

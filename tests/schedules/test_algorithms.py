@@ -5,10 +5,10 @@ import random
 import pytest
 
 import pycollective as pc
-from pycollective._core.codes import ROOTED
+from pycollective._core.codes import ROOTED, Action
 from pycollective._schedules.algorithms import ring, two_level
 from pycollective._schedules.checker import ScheduleError, check
-from pycollective._schedules.schedule import Action, Schedule, receive, reduce_from, send
+from pycollective._schedules.schedule import Schedule, receive, reduce_from, send
 from pycollective._schedules.selection import TABLE, Selector, candidates
 
 ALL = [(name, collective) for name, row in TABLE.items() for collective in row]

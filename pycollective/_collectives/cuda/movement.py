@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from pycollective._collectives.calls import Call
+from pycollective._core.callbacks import DeviceHeader
+from pycollective._core.codes import Form
 from pycollective._errors import OutMismatchError
 from pycollective._transports import nccl
-from pycollective._values import arrays, devices, kind, subclasses
+from pycollective._values import arrays, devices, subclasses
 from pycollective._values import out as outs
-from pycollective._values.devices import DeviceHeader, Span
+from pycollective._values.devices import Span
 
-_WORDS = kind.named("a GPU array")
+_A_GPU_ARRAY = Form.NAMED, "a GPU array"
 
 
 def move(comm: Any, call: Call, x: Any, counts: Any, out: Any) -> Any:
@@ -33,7 +35,7 @@ def move(comm: Any, call: Call, x: Any, counts: Any, out: Any) -> Any:
             longest = max(share.nbytes for share in shares)
             headers = [DeviceHeader(share.dtype, share.shape, longest) for share in shares]
             sent, counts = headers if scatters else headers[0], None
-    result = comm._move_as_it_is(call.codes(), sent, counts, out)
+    result = comm._engine.move(call.codes(), sent, counts, out)
     return finish(comm, call, result, x, shares, out) if type(result) is DeviceHeader else result
 
 
@@ -53,15 +55,17 @@ def _committed(comm: Any) -> Iterator[None]:
 
 def _by_nccl(comm: Any, call: Call, steps: list[nccl.Step]) -> bool:
     """False if the data has yet to be moved. The steps lack the type, which follows the count."""
-    link: nccl.Nccl = comm._group.context.nccl
+    transport: nccl.Nccl = comm._context.nccl
 
     def run() -> bool:
-        if not link.agree():
+        if not transport.agree():
             return False
-        link.run([(*step[:-1], nccl.byte_type(), step[-1]) for step in steps if step[-2]])
+        transport.run([(*step[:-1], nccl.byte_type(), step[-1]) for step in steps if step[-2]])
         return True
 
-    return call.algorithm is call.compress is None and comm._run(call.codes(), _WORDS, run)
+    return call.algorithm is call.compress is None and comm._context.run(
+        call.codes(), _A_GPU_ARRAY, run
+    )
 
 
 def _options(call: Call) -> dict[str, Any]:
@@ -90,7 +94,7 @@ def finish(
             steps = [("broadcast", source.address, target.address, target.size, call.root)]
         if not _by_nccl(comm, call, steps):
             _spread_by_host(comm, call, sources, target, header.longest)
-    return comm._or_refuse(lambda: outs.fill(out, result))
+    return comm._context.or_refuse(lambda: outs.fill(out, result))
 
 
 def _spread_by_host(comm: Any, call: Call, sources: list[Span], target: Span, longest: int) -> None:
@@ -114,7 +118,7 @@ def _spread_by_host(comm: Any, call: Call, sources: list[Span], target: Span, lo
 def _gather(comm: Any, call: Call, x: Any, out: Any) -> Any:
     keeps = call.collective == "allgather" or call.root == comm.rank
     own = DeviceHeader(x.dtype, x.shape, 0)
-    headers = comm._run(call.codes(), _WORDS, lambda: comm._engine.allgather(own))
+    headers = comm._context.run(call.codes(), _A_GPU_ARRAY, lambda: comm._engine.allgather(own))
     sizes = list(map(_size, headers))
     with _committed(comm), x.device:
         source, joined, targets = devices.contiguous(x), None, []
@@ -148,8 +152,8 @@ def _gather(comm: Any, call: Call, x: Any, out: Any) -> Any:
     if not keeps:
         return None
     if joined is not None:
-        return comm._or_refuse(lambda: outs.fill(out, joined))
-    return comm._or_refuse(lambda: outs.join(out, [span.owner for span in targets]))
+        return comm._context.or_refuse(lambda: outs.fill(out, joined))
+    return comm._context.or_refuse(lambda: outs.join(out, [span.owner for span in targets]))
 
 
 def _gather_by_host(comm: Any, call: Call, source: Span, targets: list[Span], longest: int) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, Settings
-from pycollective._errors import CollectiveError, PeerError
+from pycollective._bootstrap.supervisor_link import GRACE_SECONDS
+from pycollective._errors import Blame, CollectiveError, PeerError, root_cause
 from pycollective._launch import task
-from pycollective._launch.supervisor import GRACE_SECONDS
-from pycollective._launch.workers.worker_rank import Outcome
+from pycollective._launch.task import Outcome
 
 POLL_SECONDS = 0.1
 BUSY_SECONDS = 10  # for slots that other work holds
@@ -83,13 +83,14 @@ def lost(rank: int, how: str, cause: BaseException | None = None) -> PeerError:
     return error
 
 
-def results(outcomes: Iterable[Outcome]) -> list[Any]:
-    """In rank order; or it raises the first exception, with echoes last."""
+def results(outcomes: Iterable[Outcome], losses: Iterable[BaseException] = ()) -> list[Any]:
+    """The results in rank order. If any rank raised or was lost, this raises the root cause."""
     ordered = sorted(outcomes)
-    raised = [(one, task.rebuild(one.rank, one.pickled, one.trace)) for one in ordered if one.trace]
-    if raised:
-        raise min(raised, key=lambda entry: (entry[0].echo, entry[0].moment))[1]
-    return [pickle.loads(one.pickled) for one in ordered]
+    failures = [outcome.failure() for outcome in ordered if outcome.trace]
+    failures += [(Blame.LOST if isinstance(e, PeerError) else Blame.RAISED, 0, e) for e in losses]
+    if (error := root_cause(failures)) is not None:
+        raise error
+    return [pickle.loads(outcome.pickled) for outcome in ordered]
 
 
 def supervise(
@@ -117,6 +118,4 @@ def supervise(
             losses.append(loss)
         if losses or any(outcome.trace for outcome in outcomes):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-    if losses:
-        raise min(losses, key=lambda loss: not isinstance(loss, PeerError))
-    return results(outcomes)
+    return results(outcomes, losses)

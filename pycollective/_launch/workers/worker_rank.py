@@ -8,11 +8,9 @@ import contextlib
 import ipaddress
 import secrets
 import socket
-import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from pycollective._bootstrap import network
 from pycollective._bootstrap.launchers import Address
@@ -20,7 +18,7 @@ from pycollective._bootstrap.settings import Settings
 from pycollective._comm import lifecycle, start
 from pycollective._core import Endpoint
 from pycollective._errors import CollectiveError, PeerError
-from pycollective._launch import task
+from pycollective._launch.task import Outcome
 
 
 @dataclass(frozen=True)
@@ -30,27 +28,11 @@ class JoinInfo:
     token: str = field(repr=False)  # an engine may log a task's arguments
 
 
-class Outcome(NamedTuple):
-    rank: int
-    pickled: bytes  # the result, or the exception
-    trace: str | None = None  # if it is an exception
-    echo: bool = False  # it comes of another rank's failure
-    moment: float = 0
-
-
 def _is_loopback(host: str) -> bool:
     try:
         return network.is_loopback(host)
     except ValueError:
         return host == "localhost"
-
-
-def _is_echo(error: BaseException | None) -> bool:
-    for _ in range(100):  # a chain of exceptions can be a ring
-        if error is None or isinstance(error, PeerError):
-            break
-        error = error.__cause__ or error.__context__
-    return isinstance(error, PeerError)
 
 
 class WorkerRank:
@@ -99,15 +81,15 @@ class WorkerRank:
             self._watch()
             with start.hosting(comm, self._exclusive):
                 fn, args = load()
-                pickled = task.pickle_result(fn(comm, *args))
+                outcome = Outcome.returned(self.rank, fn(comm, *args))
             lifecycle.close(lifecycle.of_endpoint(self._endpoint))
-            return Outcome(self.rank, pickled)
+            return outcome
         except BaseException as error:
-            moment, trace = time.time(), traceback.format_exc()
+            outcome = Outcome.raised(self.rank, error)
             if self._endpoint is not None:
                 with contextlib.suppress(Exception):
                     lifecycle.close(lifecycle.of_endpoint(self._endpoint), error)
-            return Outcome(self.rank, task.pickle_error(error), trace, _is_echo(error), moment)
+            return outcome
         finally:
             if self._listener is not None:
                 self._listener.close()

@@ -22,7 +22,7 @@ _NOTHING = np.empty(0, np.uint8)
 def _squeeze(data: Bytes, width: int) -> bytes:
     if width > 1:
         data, unshuffled = np.empty_like(data), data
-        _core.kernels.shuffle(unshuffled, data, width)
+        _core.simd_kernels.shuffle(unshuffled, data, width)
     packed: bytes = lz4.block.compress(data, store_size=False)
     return packed
 
@@ -44,7 +44,7 @@ def compress(chunk: Bytes, element_size: int) -> tuple[Bytes, tuple[int, int]]:
 def decompress(packed: Bytes, width: int, chunk: Bytes) -> None:
     data = np.frombuffer(lz4.block.decompress(packed, uncompressed_size=chunk.size), np.uint8)
     if width > 1:
-        _core.kernels.shuffle(data, chunk, width, True)
+        _core.simd_kernels.shuffle(data, chunk, width, True)
     else:
         chunk[:] = data
 

@@ -21,8 +21,8 @@ SLICE_VALUES = 1 << 17
 
 
 def _round(values: Floats, brain: bool) -> Rounded:
-    rounded = np.empty(_core.kernels.rounded_length(values.size), np.uint16)
-    _core.kernels.round_values(values, rounded, brain)
+    rounded = np.empty(_core.simd_kernels.rounded_length(values.size), np.uint16)
+    _core.simd_kernels.round_values(values, rounded, brain)
     return rounded
 
 
@@ -38,8 +38,8 @@ def reduce(
     out: Floats | None,
 ) -> None:
     """Rank i owns values[starts[i]:starts[i + 1]]. `out` may be `values`."""
-    rank, size, restore = engine.rank, engine.size, _core.kernels.restore_values
-    group = _core.kernels.SCALE_GROUP
+    rank, size, restore = engine.rank, engine.size, _core.simd_kernels.restore_values
+    group = _core.simd_kernels.SCALE_GROUP
     step = max(min(SLICE_VALUES, PASS_VALUES // size) // group, 1) * group
     for at in range(0, max(np.diff(starts).max(), 1), step):
         slices = [
