@@ -1,10 +1,12 @@
 # Calls over raw memory, for pycollective.mpi, whose buffers are addresses and counts.
 
 def run_blocks(Engine e not None, int name, int collective, int op, int root, int code, size_t blocks, memory):
-    """One call of one phase, over the pc_blocks at an address, whose data `memory` owns. `name` is
-    the collective that it is signed as. A reduction gives its `op` and dtype `code`; other callers
-    must make sure that all ranks pass the same sizes. As in MPI, a rank that needs nothing from the
-    others does not wait to compare signatures."""
+    """Makes a call of one phase, over the pc_blocks at an address, whose data `memory` owns.
+
+    `name` is the collective in its signature. A reduction gives its `op` and dtype `code`; other callers must make
+    sure that all ranks pass the same sizes. As in MPI, a rank that needs nothing from the others does not wait to
+    compare signatures.
+    """
     cdef Call call = Call(name, op, root, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
     cdef pc_task task = pc_task(collective, root, <pc_block *>blocks, NULL)
     cdef pc_signature signature

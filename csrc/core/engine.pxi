@@ -56,7 +56,7 @@ cdef class Engine:
     cdef readonly int rank, size
     cdef readonly int users  # threads inside a call
     cdef public bint reported  # the fault has been raised to the program
-    cdef public size_t refused  # the id of the last error that took a number
+    cdef public size_t refused  # the id of the last error that was counted as a call
     cdef public bint closed
     cdef public object callbacks  # see _core/callbacks.py
     cdef readonly dict known_options  # (collective, algorithm, compress) -> codes, once Python has checked them
@@ -116,7 +116,7 @@ cdef class Engine:
         self.route(&transport.handle.transport, peers)
 
     def leave_uncounted(self, peers):
-        """Marks the ranks that are threads of this process, whose bytes cross no wire."""
+        """Tells the other ranks that we are closing. Returns one that has yet to confirm our last call, else -1."""
         self.own_gil = len(peers) == 1
         for peer in peers:
             self.monitor.members[<int>peer].uncounted = True
@@ -127,7 +127,7 @@ cdef class Engine:
             raise MemoryError
 
     def greet(self):
-        """Poll it: True once the control plane reaches all neighbours."""
+        """Connects the control plane to the neighbouring ranks. Poll it until it returns True."""
         return <bint>pc_monitor_greet(self.monitor)
 
     # The course of a call: begin, then end or abort; or refuse.
@@ -188,8 +188,11 @@ cdef class Engine:
         return 0
 
     cdef inline bint is_overdue(self, const Call *call) noexcept:
-        """A rank that needs nothing from the others returns unaware of a mismatch. It must raise in
-        its next call, so of two such calls in a row the second compares signatures first."""
+        """Must this call start with a barrier?
+
+        A rank that needs nothing from the others returns unaware of a mismatch. It must raise in its next call, so
+        the second of two such calls in a row compares signatures first.
+        """
         cdef bint one_way = call.collective in (PC_REDUCE, PC_SCAN, PC_BROADCAST, PC_SCATTER)
         cdef bint overdue = one_way and self.unconfirmed
         self.unconfirmed = one_way and not overdue
@@ -236,8 +239,11 @@ cdef class Engine:
         return 0
 
     cpdef int refuse(self, error) except -1:
-        """Spends a call's number on a bad argument. All refusals have one signature, so the ranks
-        stay in step if they all refuse, and otherwise find a mismatch with this cause."""
+        """Counts a bad argument as a call.
+
+        All refusals have one signature, so the ranks stay in step if they all refuse, and otherwise find a mismatch
+        with this cause.
+        """
         cdef pc_signature signature
         cause, text = describe_error(error)
         sign_refusal(&signature, cause, text)
@@ -256,7 +262,7 @@ cdef class Engine:
             [(members[rank].entered, members[rank].completed) for rank in range(self.size)])
 
     def lost_ranks(self):
-        """Those that the fault names, if it is their death or failure outside any call."""
+        """Returns the ranks that the fault names, if it is their death or a failure outside any call."""
         cdef pc_fault *fault = &self.monitor.fault
         lost = fault.kind in (PC_DIED, PC_DISCONNECTED, PC_SILENT) or fault.kind == PC_FAILED and not fault.call
         return [fault.ranks[0]] if lost else []
@@ -281,7 +287,7 @@ cdef class Engine:
         return self.monitor
 
     def suspected_ranks(self):
-        """Those that the fault says are out of reach."""
+        """Returns the ranks that the fault says are out of reach."""
         cdef pc_fault *fault = &self.open_monitor().fault
         return [fault.ranks[0]] if fault.kind in (PC_DISCONNECTED, PC_SILENT) else []
 
@@ -305,7 +311,7 @@ cdef class Engine:
     # Closing.
 
     def pump(self):
-        """Moves messages on. Returns a rank that has yet to get one, else -1."""
+        """Moves queued messages on. Returns a rank that has yet to get one, else -1."""
         cdef int awaited = -1
         if self.send_queue:
             self.users += 1
@@ -395,7 +401,7 @@ cdef class Engine:
         self.call = parse_call(call)
 
     def allgather(self, x, bint keep_own=False):
-        """With `keep_own`, our own item is `x` itself and not a copy."""
+        """Allgathers any value. With `keep_own`, our own item is `x` itself and not a copy."""
         return allgather_values(self, x, keep_own)
 
     def transfer(self, list parts):
@@ -403,15 +409,15 @@ cdef class Engine:
         transfer(self, parts)
 
     def exchange(self, list sends, list sources):
-        """Sends each (peer, packed) while receiving a packed value from each source."""
+        """Sends each (peer, packed value) while receiving one from each source."""
         return exchange_values(self, sends, sources)
 
     def pack(self, x):
-        """`x` as a packed value, which may share its memory."""
+        """Serialises `x` to a header and a body, which may share its memory."""
         return pack(self, x, True)
 
     def unpack(self, PackedValue packed not None):
-        """The value in a packed value that was received, or a copy of one that was packed here."""
+        """Returns the value that was received, or a copy of one that was packed here."""
         return unpack(self, packed)
 
 

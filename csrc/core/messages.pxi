@@ -1,4 +1,4 @@
-# send, recv and probe. A message is an envelope, with the tag and a packed value's header, and then the body.
+# send, recv and probe. A message is an envelope, with the tag and the value's header, and then the body.
 
 from libc.math cimport INFINITY
 
@@ -19,16 +19,16 @@ cdef double PROBE_SLICE_SECONDS = 0.05  # between looks at signals, and at messa
 @cython.final
 cdef class PointToPoint:
     cdef Engine engine
-    cdef object sending  # a lock: a message's two messages must not be parted
+    cdef object sending  # a lock, so that an envelope and its body stay together
     cdef set receiving   # the sources that some thread is waiting for
-    cdef dict unexpected # (source, tag) -> packed values that arrived before their recv
+    cdef dict unexpected  # (source, tag) -> packed values that arrived before their recv
     cdef bint probing
     cdef int turn        # the source that a probe looks at first, so that none is starved
 
     def __cinit__(self, Engine engine not None):
         self.engine, self.sending, self.receiving, self.unexpected = engine, threading.Lock(), set(), {}
 
-    cdef int put_aside(self, int source, uint64_t tag, PackedValue packed) except -1:
+    cdef int queue_unexpected(self, int source, uint64_t tag, PackedValue packed) except -1:
         self.unexpected.setdefault((source, tag), deque()).append(packed)
         return 0
 
@@ -54,7 +54,7 @@ cdef class PointToPoint:
         if dest == e.rank:
             if packed.borrowed:
                 packed.body, packed.borrowed = packed.body.copy(), False
-            return self.put_aside(dest, tag, packed)
+            return self.queue_unexpected(dest, tag, packed)
         e.users += 1
         try:
             with self.sending:
@@ -76,7 +76,8 @@ cdef class PointToPoint:
         cdef iovec spans[2]
         cdef int status
         address(&message, spans, source, PC_P2P_CHANNEL, False, e.monitor.id, data, size)
-        if self.probing and size <= SHORT_MESSAGE and e.mpi is None and transport.arrived(transport, source) >= message.total:
+        if (self.probing and size <= SHORT_MESSAGE and e.mpi is None
+                and transport.arrived(transport, source) >= message.total):
             status = pc_exchange(e.executor.transports, waiter, &message, 1)
         else:
             with nogil:
@@ -84,7 +85,7 @@ cdef class PointToPoint:
         return give_up(e, memory) if status else 0
 
     cdef void prepare(self, pc_waiter *waiter) noexcept:
-        """A waiter apart from the engine's, since another thread may be in a collective."""
+        """Sets up a waiter apart from the engine's, since another thread may be in a collective."""
         cdef Engine e = self.engine
         memset(waiter, 0, sizeof(pc_waiter))
         waiter.monitor, waiter.spins, waiter.timeout = e.monitor, e.waiter.spins, e.waiter.timeout
@@ -92,7 +93,7 @@ cdef class PointToPoint:
         waiter.report, waiter.context, waiter.report_after = report_wait, <void *>e, e.waiter.report_after
 
     cdef PackedValue take(self, pc_waiter *waiter, int source, uint64_t tag, out):
-        """The source's next message if it has this tag. Any other is put aside."""
+        """Receives the source's next message. Returns it if it has this tag, and else queues it as unexpected."""
         cdef Envelope envelope
         cdef PackedValue packed = PackedValue.__new__(PackedValue)
         self.fetch(waiter, source, &envelope, sizeof(envelope), None)
@@ -103,7 +104,7 @@ cdef class PointToPoint:
         self.engine.monitor.members[source].messages_received += 1
         if envelope.tag == tag:
             return packed
-        self.put_aside(source, envelope.tag, packed)
+        self.queue_unexpected(source, envelope.tag, packed)
         return None
 
     cdef PackedValue wait_for(self, int source, uint64_t tag, out, bint only_next=False):
@@ -142,7 +143,7 @@ cdef class PointToPoint:
                 return False
             packed = self.wait_for(source, tag, out, True)
             if packed is not None:
-                self.put_aside(source, tag, packed)
+                self.queue_unexpected(source, tag, packed)
         return True
 
     def has_ended(self, int source):
@@ -151,7 +152,7 @@ cdef class PointToPoint:
         pc_monitor_probe(self.engine.monitor, source)
         return pc_monitor_who_left(self.engine.monitor, 0, source) >= 0
 
-    cdef int give_up_on_leavers(self) except -1:
+    cdef int raise_if_all_have_left(self) except -1:
         """Raises if all the other ranks have left, and their messages are in."""
         cdef Engine e = self.engine
         for distance in range(1, e.size):
@@ -188,14 +189,14 @@ cdef class PointToPoint:
                     self.turn, waiter.call_waited = (source + 1) % e.size, 0
                     packed = self.take(&waiter, source, tag, None)
                     if packed is not None:
-                        self.put_aside(source, tag, packed)
+                        self.queue_unexpected(source, tag, packed)
                         return source
                 PyErr_CheckSignals()
                 now = pc_now()
                 if source == PC_NO_MESSAGE and now >= start + seconds:
                     return None
                 if source == PC_NO_MESSAGE and seconds == INFINITY and e.size > 1:
-                    self.give_up_on_leavers()
+                    self.raise_if_all_have_left()
         except BaseException as error:
             if not e.closed:  # by another thread, which is no failure to tell the ranks of
                 e.fail(error)

@@ -1,7 +1,7 @@
 # Broadcast, scatter, gather and allgather: a phase of headers, then one of bodies if there are any.
 #
 # Whether `out` fits is known only once the headers are in. So the data moves in any case, and a rank
-# that then cannot deliver it spends one more call number on a refusal.
+# that then cannot deliver it counts that error as one more call.
 
 cdef inline int start_moving(Engine e, const Call *call) except -1:
     cdef pc_signature signature
@@ -25,8 +25,11 @@ cdef object deliver(Engine e, Header *header, recv_buffer, out):
 
 
 cdef object follow_refusal(Engine e, error):
-    """After the root's refusal: a rank with a refusal of its own stays in step with the root, and
-    any other makes a call that the root has not made, to be told why."""
+    """Raises, after the root has refused its argument.
+
+    A rank with an error of its own stays in step with the root. Any other makes a call that the root has not made,
+    and so is told why.
+    """
     cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
     if error is not None:
         e.refuse(error)
@@ -81,14 +84,14 @@ cdef object broadcast(Engine e, const Call *call, x, out):
     return follow_refusal(e, refusal)
 
 
-cdef list pack_shares(Engine e, x, counts, bint may_carry):
-    """A packed for each rank; or None for a plain array in even shares, which needs none."""
+cdef list pack_shares(Engine e, x, counts, bint may_inline):
+    """Packs each rank's share; or returns None for a plain array in even shares, which needs no packing."""
     if counts is None and input_code(x) >= 0 and 0 < ndim_of(x) <= HEADER_WORDS:
         return None
-    return [pack(e, share, may_carry) for share in e.callbacks.split(x, counts)]
+    return [pack(e, share, may_inline) for share in e.callbacks.split(x, counts)]
 
 
-cdef int lay_out_shares(Engine e, Header *headers, x, list packed_values, bint may_carry) except -1:
+cdef int lay_out_shares(Engine e, Header *headers, x, list packed_values, bint may_inline) except -1:
     cdef cnp.npy_intp shape[HEADER_WORDS]
     cdef size_t start, row_size
     cdef int rank, code
@@ -103,7 +106,7 @@ cdef int lay_out_shares(Engine e, Header *headers, x, list packed_values, bint m
         start = shard_start(shape_of(x)[0], e.size, rank)
         shape[0] = shard_start(shape_of(x)[0], e.size, rank + 1) - start
         write_header(headers + rank, ARRAY_VALUE, code, shape, ndim_of(x), data_of(x) + start * row_size,
-                   shape[0] * row_size, may_carry)
+                   shape[0] * row_size, may_inline)
     return 0
 
 
@@ -133,14 +136,14 @@ cdef int move_shares(Engine e, Header *headers, x, list packed_values, recv_buff
 
 
 cdef object scatter(Engine e, const Call *call, x, counts, out):
-    cdef bint is_root = e.rank == call.root, may_carry = call.algorithm == PC_DEFAULT_ALGORITHM
+    cdef bint is_root = e.rank == call.root, may_inline = call.algorithm == PC_DEFAULT_ALGORITHM
     cdef list packed_values = None
     cdef Header *headers
     cdef Header header
     refusal = None
     if is_root:
         try:
-            packed_values = pack_shares(e, x, counts, may_carry)
+            packed_values = pack_shares(e, x, counts, may_inline)
         except Exception as error:
             refusal = error
     start_moving(e, call)
@@ -150,11 +153,11 @@ cdef object scatter(Engine e, const Call *call, x, counts, out):
             for rank in range(e.size):
                 write_header(headers + rank, REFUSED_VALUE, 0, NULL, 0, NULL, 0, True)
         elif is_root:
-            lay_out_shares(e, headers, x, packed_values, may_carry)
+            lay_out_shares(e, headers, x, packed_values, may_inline)
         set_block(e.blocks, headers if is_root else NULL, headers, e.size * sizeof(Header))
         run_headers(e, PC_BROADCAST)
         header = headers[e.rank]
-        # A share that rides in its header is written last, as `out` may be part of `x`.
+        # A share that is inline in its header is written last, as `out` may be part of `x`.
         recv_buffer = recv_buffer_for(&header, out) if header.has_body else None
         move_shares(e, headers, x, packed_values, recv_buffer)
         if recv_buffer is None:
@@ -188,7 +191,7 @@ cdef bint can_join(Engine e, const Header *headers, out) except -1:
 
 
 cdef list collect(Engine e, PackedValue packed, int collective, out):
-    """Gathers the bodies. Returns their recv_buffers, or None if they went into `out` or elsewhere."""
+    """Gathers the bodies. Returns their receive buffers, or None if they went into `out` or elsewhere."""
     cdef Header *headers = headers_of(e)
     cdef bint keeps = collective == PC_ALLGATHER or e.rank == e.call.root
     cdef list recv_buffers = None

@@ -1,4 +1,4 @@
-# Numbers ride in a reduction as cells: a type tag and a value, which the kernels below combine as
+# Numbers are reduced as cells: a type tag and a value, which the kernels below combine as
 # Python would. What does not fit a cell (a big int, an overflow, a complex, mixed NumPy types)
 # turns the cell into ESCAPED; all ranks then exchange the numbers themselves.
 

@@ -1,5 +1,5 @@
-# Any value as a packed value: a header of fixed size, which says what follows, and a body of bytes. Headers
-# travel first, so that receivers need know nothing beforehand. A short body rides in its header.
+# Packs any value into a header of fixed size, which says what follows, and a body of bytes. Headers
+# travel first, so that receivers need know nothing beforehand. A short body is inline in its header.
 
 from cpython.object cimport Py_TPFLAGS_HEAPTYPE, Py_TYPE
 
@@ -31,12 +31,12 @@ cdef inline size_t body_size(const Header *header) noexcept:
 
 
 cdef inline void write_header(Header *header, int kind, int code, const cnp.npy_intp *shape, int ndim,
-                            const char *data, size_t size, bint may_carry) noexcept:
+                            const char *data, size_t size, bint may_inline) noexcept:
     memset(header, 0, sizeof(Header))
     header.kind, header.code, header.ndim, header.size = kind, code, ndim, size
     for axis in range(ndim):
         header.words[axis] = shape[axis]
-    header.has_body = size > (<size_t>(HEADER_WORDS - ndim) * sizeof(cnp.npy_intp) if may_carry else 0)
+    header.has_body = size > (<size_t>(HEADER_WORDS - ndim) * sizeof(cnp.npy_intp) if may_inline else 0)
     if size and not header.has_body:
         memcpy(header.words + ndim, data, size)
 
@@ -46,15 +46,15 @@ cdef inline bint may_be_foreign(x) noexcept:
     return Py_TYPE(x).tp_flags & Py_TPFLAGS_HEAPTYPE != 0
 
 
-cdef PackedValue pack(Engine e, x, bint may_carry):
-    """`may_carry` is false under a forced algorithm, which should then move even a short body."""
+cdef PackedValue pack(Engine e, x, bint may_inline):
+    """Packs `x`. `may_inline` is false under a forced algorithm, which should move even a short body."""
     cdef PackedValue packed = PackedValue.__new__(PackedValue)
     cdef Cell cell
     cdef int code = plain_code(x, 0)
     if code >= 0 and ndim_of(x) <= HEADER_WORDS:
         packed.borrowed = cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>x)
         x = packed.body = x if packed.borrowed else x.copy("C")
-        write_header(&packed.header, ARRAY_VALUE, code, shape_of(x), ndim_of(x), data_of(x), size_of(x), may_carry)
+        write_header(&packed.header, ARRAY_VALUE, code, shape_of(x), ndim_of(x), data_of(x), size_of(x), may_inline)
         return packed
     if x is None:
         packed.header.kind = NONE_VALUE
@@ -65,11 +65,11 @@ cdef PackedValue pack(Engine e, x, bint may_carry):
         return packed
     foreign = e.callbacks.to_host(x) if may_be_foreign(x) else None
     if foreign is not None:
-        packed = pack(e, foreign[1], may_carry)
+        packed = pack(e, foreign[1], may_inline)
         packed.header.library = foreign[0]
         return packed
     x = packed.body = e.callbacks.encode(x)
-    write_header(&packed.header, ENCODED_VALUE, PC_UINT8, shape_of(x), 1, data_of(x), size_of(x), may_carry)
+    write_header(&packed.header, ENCODED_VALUE, PC_UINT8, shape_of(x), 1, data_of(x), size_of(x), may_inline)
     return packed
 
 
@@ -91,7 +91,7 @@ cdef inline void unload_header(const Header *header, char *target) noexcept:
 
 
 cdef object recv_buffer_for(const Header *header, out):
-    """The array that the body goes to: `out` if it fits, else a new one. None if there is no need."""
+    """Returns the array to receive the body into: `out` if it fits, else a new one; or None if none is needed."""
     if header.kind != ARRAY_VALUE and header.kind != ENCODED_VALUE:
         return None
     if out is None or header.kind != ARRAY_VALUE or not can_hold(out, header.code, header.words, header.ndim):
@@ -101,7 +101,7 @@ cdef object recv_buffer_for(const Header *header, out):
 
 
 cdef inline char *target_of(recv_buffer, Header *header) noexcept:
-    """A block must have somewhere to go even when it is empty."""
+    """Returns the address to receive at. A block needs one even when it is empty."""
     return <char *>header if recv_buffer is None else data_of(recv_buffer)
 
 

@@ -1,5 +1,5 @@
 # A call is made of phases: collectives over raw memory whose sizes all ranks know. This picks how
-# each one runs: a shared-memory shortcut, a schedule, or MPI's own collective.
+# each one runs: a shared-memory collective, a schedule, or MPI's own collective.
 
 cdef extern from *:
     int __builtin_clzll(unsigned long long)
@@ -65,7 +65,7 @@ cdef inline int run_short(Engine e, const pc_task *task) noexcept:
 
 
 cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -1:
-    """`memory` is whatever owns the blocks."""
+    """Runs one phase, in shared memory or by a schedule. `memory` is whatever owns the blocks."""
     cdef int status
     cdef Plan plan
     if e.size == 1:
@@ -86,7 +86,7 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
 
 
 cdef inline int run_headers(Engine e, int collective, const pc_field *fields=NULL) except -1:
-    """A short phase, on the default schedule whatever the call asked for."""
+    """Runs a short phase, on the default schedule whatever the call asked for."""
     cdef pc_task task = pc_task(collective, e.call.root, e.blocks, fields)
     return run_task(e, &task, PC_DEFAULT_ALGORITHM, None)
 
@@ -119,7 +119,7 @@ cdef inline int run_compressible(Engine e, const pc_task *task, int algorithm, i
 
 
 cdef inline int run_payload(Engine e, const pc_field *fields, int code, memory) except -1:
-    """The phase that carries the call's data, which has the dtype `code`, or -1 for several."""
+    """Runs the phase that carries the call's data, which has the dtype `code`, or -1 for several."""
     cdef pc_task task = pc_task(e.call.collective, e.call.root, e.blocks, fields)
     if (e.call.algorithm == PC_NATIVE and e.mpi is not None and e.call.compress != PC_LZ4
             and run_native(e, &task, code, memory)):
@@ -140,7 +140,7 @@ cdef int synchronize(Engine e) except -1:
 
 
 cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
-    """False if MPI has no collective that gives NumPy's result for this."""
+    """Runs MPI's own collective; or returns False if it has none that gives NumPy's result."""
     cdef pc_block *block
     cdef int awaited = (e.rank + 1) % e.size, status = 0
     blocks = []
@@ -174,7 +174,7 @@ cdef inline void address(pc_message *m, iovec *spans, int peer, int channel, bin
 
 
 cdef int transfer(Engine e, list parts) except -1:
-    """One exchange, of a message for each (peer, sending, contiguous array)."""
+    """Sends or receives one message for each (peer, sending, contiguous array), all at once."""
     cdef int i, peer, status, count = len(parts)
     cdef pc_message *messages = <pc_message *>reserve(
         &e.messages, count * (sizeof(pc_message) + 2 * sizeof(iovec)))

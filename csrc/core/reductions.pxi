@@ -59,7 +59,7 @@ cdef inline size_t room_for(leaf) noexcept:
 
 
 cdef bint any_escaped(Engine e, bint here) except -1:
-    """After reduce and scan the ranks hold different cells, so they must ask each other."""
+    """Does any rank hold an ESCAPED cell? After reduce and scan their cells differ, so they must ask."""
     cdef pc_field field = field_for(PC_BOOL, PC_OR, 1)
     cdef char escaped = here
     if e.call.collective != PC_ALLREDUCE:
@@ -129,7 +129,7 @@ cdef int reduce_escaped(Engine e, list leaves, list results, list positions) exc
 
 
 cdef list apart_from(list leaves, list outs):
-    """The leaves, copied if reducing one could overwrite another that is still to come."""
+    """Returns the leaves, copied if reducing one could overwrite another that is still to come."""
     cdef size_t reach = 0
     extents = []
     for leaf, out in zip(leaves, outs):
@@ -193,7 +193,7 @@ cdef inline bint clashes(const pc_block *own, x) noexcept:
 
 
 cdef object reduce_scatter(Engine e, x, starts, out):
-    """`starts` has each rank's first row and then the end; None means even shares."""
+    """Reduces and scatters an array. `starts` has the row boundaries; None means even shares."""
     cdef int code = input_code(x)
     cdef pc_field field = field_for(code, e.call.op, size_of(x))
     cdef pc_block *own = e.blocks + e.rank

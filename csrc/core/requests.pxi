@@ -33,7 +33,7 @@ cdef class Request:
 
 
 cdef Request start_request(Engine e, const Call *call, x, out):
-    """None if the call needs Python on its way, or cannot be handed over now."""
+    """Hands a reduction to the worker thread; or returns None if it needs Python, or cannot start now."""
     cdef Request request = Request.__new__(Request)
     cdef pc_request *c = &request.request
     cdef pc_block nothing = pc_block(NULL, NULL, 0, 0)

@@ -1,4 +1,4 @@
-# The memory of comm.empty. It is unmapped when the last array over it goes.
+# A shared window: the memory of comm.empty. It is unmapped when the last array over it goes.
 
 @cython.final
 cdef class Window:

@@ -34,8 +34,8 @@ cdef object take_block(Round round, int block, Message m, int index):
     return data
 
 
-cdef int land(data, Message m, int index) except -1:
-    """As in a receive, a block may be shorter than the room for it, but not longer."""
+cdef int copy_received(data, Message m, int index) except -1:
+    """Copies a received block to its place. As in MPI_Recv, it may be shorter than the room, but not longer."""
     if len(data) > m.size_of(index):
         raise MPI.Exception(MPI.ERR_TRUNCATE)
     if not m.direct:
@@ -67,7 +67,7 @@ cdef bint broadcast(comm, buf, int root) except -1:
     data = None if path.rank == root else take_block(round, 0, m, 0)
     round.exchange_blocks(PC_BROADCAST, (m, data))
     if data is not None:
-        land(data, m, 0)
+        copy_received(data, m, 0)
     return True
 
 
@@ -93,7 +93,7 @@ cdef bint scatter(comm, sendbuf, recvbuf, int root, bint vector) except -1:
     data = None if recv is None else take_block(round, path.rank, recv, 0)
     round.exchange_blocks(PC_SCATTER, (send, recv, data))
     if data is not None:
-        land(data, recv, 0)
+        copy_received(data, recv, 0)
     return True
 
 
@@ -125,7 +125,7 @@ cdef bint collect(comm, int collective, sendbuf, recvbuf, int root, bint vector)
                 detours.append((data, rank))
     round.exchange_blocks(collective, (send, recv, detours))
     for data, index in detours:
-        land(data, recv, index)
+        copy_received(data, recv, index)
     return True
 
 

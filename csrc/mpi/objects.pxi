@@ -48,8 +48,8 @@ cdef list dump(values):
     return [pickler.dumps(value) for value in values]
 
 
-cdef object early(Path path, comm, values, method, tuple arguments):
-    """A call that MPI makes. It counts unless it fails before any other rank has heard of it."""
+cdef object call_before_joining(Path path, comm, values, method, tuple arguments):
+    """Lets MPI make a call, before we have joined. It counts unless it fails before another rank hears of it."""
     try:
         result = method(comm, *arguments)
     except Exception:
@@ -64,7 +64,7 @@ cdef object early(Path path, comm, values, method, tuple arguments):
     return result
 
 
-cdef inline bint is_early(Path path) noexcept:
+cdef inline bint is_before_joining(Path path) noexcept:
     return path.join is not None and path.calls_to_wait > 0
 
 
@@ -73,8 +73,8 @@ cdef object move_objects(Path path, comm, int collective, int root, values, meth
     if path is None:
         return method(comm, *arguments)
     with path.lock:  # mpi4py too lets several threads make these calls
-        if is_early(path):
-            return early(path, comm, values, method, arguments)
+        if is_before_joining(path):
+            return call_before_joining(path, comm, values, method, arguments)
         given = dump(values)
         if not path.takes(comm):
             return method(comm, *arguments)
@@ -84,7 +84,7 @@ cdef object move_objects(Path path, comm, int collective, int root, values, meth
 
 
 cdef object fold(list pickles, op, int start, int end):
-    """Along mpi4py's binomial tree."""
+    """Reduces the values in the order of mpi4py's binomial tree."""
     cdef int half = 1
     if end - start == 1:
         return load(pickles[start])
@@ -94,7 +94,7 @@ cdef object fold(list pickles, op, int start, int end):
 
 
 cdef object fold_before(list pickles, op, int rank, bint inclusive):
-    """As mpi4py's recursive doubling does: the nearest ranks first."""
+    """Reduces the earlier ranks' values as mpi4py's recursive doubling does: the nearest first."""
     cdef int width
     result = load(pickles[rank]) if inclusive else None
     while rank:
@@ -113,8 +113,8 @@ cdef object reduce_objects(comm, int name, int root, value, op, method, tuple ar
     cdef bint suits = (isinstance(op, Op) and op.handle in OBJECT_OPS
                        and (path.size <= MOST_RANKS_FOR_OBJECTS or isinstance(value, numbers.Number)))
     with path.lock:
-        if is_early(path):
-            return early(path, comm, (value,), method, arguments)
+        if is_before_joining(path):
+            return call_before_joining(path, comm, (value,), method, arguments)
         given, pickles = dump((value,)) if suits else [None], None
         if path.takes(comm):
             pickles = exchange(path, name, PC_GATHER if name == PC_REDUCE else PC_ALLGATHER, root, given)

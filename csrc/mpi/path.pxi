@@ -1,4 +1,4 @@
-# What stands behind one MPI communicator, whichever Python object it is reached through.
+# A Path decides whether one MPI communicator's calls go to us or to MPI. All its Python objects share it.
 
 cdef object run_blocks = _core.run_blocks
 cdef tuple DECLINED = (PC_FORM_NAMED, "an op or datatype that is left to MPI")
@@ -66,6 +66,6 @@ cdef class Path:
 
 
 cdef inline Path path_for(comm, int root=0):
-    """None if the call is MPI's whatever its other arguments are."""
+    """Returns the communicator's Path; or None if the call goes to MPI whatever its other arguments are."""
     cdef Path path = comm._path
     return None if path is None or path.is_shut() or not 0 <= root < path.size else path

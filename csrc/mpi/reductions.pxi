@@ -96,7 +96,7 @@ cdef bint reduce_scatter(comm, sendbuf, recvbuf, counts, op, bint in_blocks) exc
     path.run(PC_REDUCE_SCATTER, PC_REDUCE_SCATTER, code, 0, send.layout.code, shares.blocks)
     if result is not None:
         recv.count = counts[path.rank]
-        land(result, recv, 0)
+        copy_received(result, recv, 0)
     path.calls += 1
     return True
 

@@ -1,8 +1,8 @@
 # A round moves blocks of bytes whose sizes only their senders know: first a header for each, then
-# the blocks that were too long to ride in their headers.
+# the blocks that were too long to be inline in their headers.
 
 cdef enum:
-    HEADER_BYTES = 40  # a header then shares its cache line with the slots's sequence
+    HEADER_BYTES = 40  # a header then shares its cache line with its slot's sequence number
     NO_BLOCK = -1
 
 cdef struct Header:

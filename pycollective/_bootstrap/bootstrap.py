@@ -1,14 +1,15 @@
-"""What a way of starting must offer the ranks that join."""
+"""The interface by which starting ranks exchange peer info, before they have a communicator."""
 
 from typing import Any, Protocol
 
 
 class Bootstrap(Protocol):
     def exchange(self, info: Any) -> list[Any]:
-        """Every rank's info, which holds only what msgpack carries."""
+        """Allgathers `info`, which may hold only what msgpack can carry."""
 
     def addresses(self) -> list[str]:
-        """Where other hosts may reach this one. All ranks call it, if there are several hosts."""
+        """Returns addresses at which other hosts may reach this one. Collective, if hosts are
+        several."""
 
 
 class Alone:

@@ -21,7 +21,7 @@ def affinity() -> list[int]:
 
 
 def quota() -> float:
-    """The cores' worth of time that control groups allow; infinite without a limit."""
+    """Returns the number of cores that control groups allow; infinite without a limit."""
     root = Path("/sys/fs/cgroup")
     own = next((line[4:] for line in _read(Path("/proc/self/cgroup")) if line[:4] == "0::/"), "")
     limits = [_read(root / group / "cpu.max") for group in (Path(own), *Path(own).parents)]

@@ -1,4 +1,4 @@
-"""Joining: the ranks learn who shares a host, and where to reach each other."""
+"""Joins a job: the ranks learn which of them share a host, and where to reach each other."""
 
 import secrets
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ SPINS = 400  # polls before a wait first yields its core: about 10 µs
 
 
 class Job(NamedTuple):
+    """What one rank knows of its job, which all its communicators share."""
+
     endpoint: Endpoint
     settings: Settings
     identity: int
@@ -37,7 +39,7 @@ def _agree(infos: list[dict[str, Any]], field: str, label: str) -> None:
 
 
 def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: int = 1) -> Job:
-    """After it the ranks must meet once more before any dials another."""
+    """Exchanges peer info and opens the listeners. The ranks need a barrier before any dials."""
     name = b""
     if endpoint.size > 1:
         listener, name = network.listen_locally()

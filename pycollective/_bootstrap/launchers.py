@@ -1,4 +1,4 @@
-"""Which launcher started this process, as far as the environment tells."""
+"""Finds which launcher started this process, from its environment and its ancestors'."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ FIRST_PORT, PORT_COUNT = 20000, 9000  # below Linux's ephemeral ports and torchr
 
 
 class Address(NamedTuple):
-    """Rank 0 listens on the first of the ports that is free."""
+    """Where rank 0 listens: on the first of the ports that is free."""
 
     host: str
     ports: tuple[int, ...]
@@ -36,7 +36,7 @@ class Address(NamedTuple):
 
     @classmethod
     def derive(cls, host: str, *variables: str) -> "Address":
-        """For a launcher that gives us no port: all ranks draw the same ones from its ids."""
+        """Derives ports from a launcher's job ids, so that all ranks get the same ones."""
         label = repr([os.environ.get(name) for name in variables])
         draws = [hashlib.sha256(f"{i}{label}".encode()).digest() for i in range(PORT_CHOICES)]
         ports = (FIRST_PORT + int.from_bytes(draw, "little") % PORT_COUNT for draw in draws)
@@ -44,10 +44,12 @@ class Address(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """What one launcher's variables say about this process."""
+
     launcher: str
     rank: int | None
     size: int | None
-    variables: tuple[str, ...]  # the ones that told us
+    variables: tuple[str, ...]  # the names of those that gave the rank and the size
     address: Address | None = None  # where the ranks can meet without MPI
     has_mpi: bool = True
 
@@ -63,12 +65,12 @@ def _number(*names: str) -> int | None:
 
 
 def first_host(hostlist: str) -> str:
-    """Of a list as Slurm writes it, such as "rack[1-2]node[03,07-09],login"."""
+    """Returns the first host of a Slurm host list, such as "rack[1-2]node[03,07-09],login"."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hostlist).partition(",")[0]
 
 
 def _torchrun() -> Launch:
-    """MASTER_PORT is not ours to listen on: the agent's store has it, or the program's will."""
+    """Reads torchrun's variables. MASTER_PORT is taken by torch's store, so we derive another."""
     size = _number("WORLD_SIZE")
     host = LOOPBACK if _number("LOCAL_WORLD_SIZE") == size else os.environ["MASTER_ADDR"]
     ids = "MASTER_PORT", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"
@@ -94,7 +96,7 @@ def _told_by(launcher: str, rank: str, size: str) -> Launch:
 
 
 def _foreign() -> list[Launch]:
-    """In the order in which they usually nest: torchrun under mpirun, and mpirun under Slurm."""
+    """Lists other launchers' jobs in their usual nesting: torchrun, then mpirun, then Slurm."""
     env, found = os.environ, []
     if "OMPI_COMM_WORLD_RANK" in env:
         found.append(_told_by("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
@@ -112,7 +114,7 @@ def _foreign() -> list[Launch]:
 
 
 def _launches() -> list[Launch]:
-    """All that the environment describes."""
+    """Lists every job that the environment describes."""
     text = os.environ.get("PYCOLLECTIVE_ADDRESS")
     address = Address.parse(text) if text else None
     own, foreign = _told_by("pycollective", "PYCOLLECTIVE_RANK", "PYCOLLECTIVE_SIZE"), _foreign()
@@ -135,7 +137,7 @@ def _launches() -> list[Launch]:
 
 
 def _ancestors() -> Iterator[set[bytes]]:
-    """The NAME=value pairs that our parent began with, then its parent, as far as /proc tells."""
+    """Yields the environment of our parent, then of its parent, as far as /proc tells."""
     pid = os.getppid()
     with contextlib.suppress(OSError):
         while pid:
@@ -144,19 +146,19 @@ def _ancestors() -> Iterator[set[bytes]]:
 
 
 def _depth(launch: Launch) -> int:
-    """Through how many ancestors its variables have come down to us."""
+    """Counts the ancestors through which a launcher's variables were inherited."""
     names = [name for name in launch.variables if name in os.environ]
     pairs = {os.fsencode(f"{name}={os.environ[name]}") for name in names}
     return sum(1 for _ in itertools.takewhile(pairs.issubset, _ancestors()))
 
 
 def _is_by_hand(launch: Launch) -> bool:
-    """Programs, images and operators set torch's variables too, with no torchrun."""
+    """Were torch's variables set without torchrun, as programs, images and operators do?"""
     return launch.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" not in os.environ
 
 
 def _innermost(launches: list[Launch]) -> Launch:
-    """The one whose variables were set last. A job of one must prove that it is."""
+    """Picks the launcher whose variables were set last. In a tie, a job of one rank loses."""
     serious = [one for one in launches if not (_is_by_hand(one) and one.size == 1)] or launches
     if len(serious) == 1:
         return serious[0]
@@ -177,7 +179,7 @@ def _innermost(launches: list[Launch]) -> Launch:
 
 
 def claim() -> None:
-    """Makes this process the launchers' rank, and not the children that inherit its variables."""
+    """Marks this process as the launcher's rank, so that its children do not join too."""
     if detect():
         os.environ[CLAIM] = f"{os.getpid()} {_launches()}"
 
@@ -192,6 +194,6 @@ def _is_inherited(launch: Launch) -> bool:
 
 
 def detect() -> Launch | None:
-    """None under plain python, which a rank's own child process counts as."""
+    """Returns the innermost launcher's job; None under plain python or in a rank's own child."""
     launches = [launch for launch in _launches() if not _is_inherited(launch)]
     return _innermost(launches) if launches else None

@@ -1,4 +1,4 @@
-"""Addresses. None is ever learned from the host's name or by probing."""
+"""Parses, lists and chooses network addresses, without sending a packet to find one."""
 
 import atexit
 import ipaddress
@@ -31,13 +31,13 @@ def parse_address(address: str) -> tuple[str, int]:
 
 
 def resolve(host: str) -> list[str]:
-    """IPv4 addresses first, so that all ranks try them in the same order."""
+    """Returns a host's addresses, IPv4 first, so that all ranks try them in the same order."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(str(entry[4][0]) for entry in sorted(found, key=lambda e: e[0])))
 
 
 def plain(host: str) -> str:
-    """An IPv4 address as itself, though a dual-stack socket reported it."""
+    """Strips the IPv6 prefix that a dual-stack socket puts on an IPv4 address."""
     return host.removeprefix("::ffff:") if "." in host else host
 
 
@@ -46,7 +46,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str | None, port: int = 0) -> socket.socket:
-    """A host of None means every interface."""
+    """Opens a TCP listener. A host of None means every interface."""
     both = host is None and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in (host or "") else socket.AF_INET
     return socket.create_server(
@@ -55,7 +55,7 @@ def listen(host: str | None, port: int = 0) -> socket.socket:
 
 
 def listen_locally() -> tuple[socket.socket, bytes]:
-    """A Unix socket and its name, which on Linux is abstract and so cannot be left behind."""
+    """Opens a Unix listener, and returns it with its name. On Linux that leaves no file behind."""
     name = f"pycollective-{secrets.token_hex(12)}"
     path = f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
     listener = socket.socket(socket.AF_UNIX)
@@ -86,7 +86,7 @@ def chosen_interface() -> str | None:
 
 
 def own_addresses() -> list[str]:
-    """Those that another host might reach, as address/prefix, IPv4 first."""
+    """Lists this host's addresses that others might reach, as address/prefix, IPv4 first."""
     usable = [
         f"{host}/{prefix}"
         for _, host, prefix in interfaces()

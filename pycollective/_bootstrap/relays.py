@@ -1,6 +1,6 @@
-"""A rendezvous that deals the infos down a tree: no rank sends them more than FANOUT times.
+"""A rendezvous that sends the peer info down a tree, so no rank sends it over FANOUT times.
 
-Rank 0 still collects them, and still deals to any rank that cannot reach its parent.
+Rank 0 still collects it, and sends it directly to any rank that cannot reach its parent.
 """
 
 import contextlib
@@ -32,23 +32,23 @@ class RelayedRendezvous(Rendezvous):
         self._renew_deadline()
         for rank in ranks:
             address = addresses.get(_parent(rank))
-            afar = not network.is_loopback(self._lines[rank].getsockname()[0])
+            afar = not network.is_loopback(self._connections[rank].getsockname()[0])
             useless = address and afar and network.is_loopback(address[0])
             self._send({"parent": None if useless else address}, [rank])
         children: dict[int, list[int]] = {}
         for rank in ranks:
-            dealer = _parent(rank) if self._receive(rank)["linked"] else 0
-            children.setdefault(dealer, []).append(rank)
+            sender = _parent(rank) if self._receive(rank)["linked"] else 0
+            children.setdefault(sender, []).append(rank)
         for rank in ranks:
             self._send({"children": children.get(rank, [])}, [rank])
-        self._dealt_to = children[0]
+        self._children = children[0]
 
     def _link(self) -> None:
         endpoint, address = self._endpoint, None
         with contextlib.ExitStack() as stack:
             if endpoint.rank <= _parent(endpoint.size - 1):
                 with contextlib.suppress(OSError):
-                    host = network.plain(self._lines[0].getsockname()[0])
+                    host = network.plain(self._connections[0].getsockname()[0])
                     listener = network.listen(host)
                     port = listener.getsockname()[1]
                     stack.callback(endpoint.unlisten, endpoint.listen(listener))
@@ -57,11 +57,13 @@ class RelayedRendezvous(Rendezvous):
             offered = self._receive(0)["parent"]
             self._renew_deadline()
             self._send({"linked": bool(offered) and self._reach_parent(offered)}, [0])
-            self._dealt_to = self._receive(0)["children"]
+            self._children = self._receive(0)["children"]
             for _ in self._ticks(self._deadline):
                 while taken := endpoint.take(-1, FOR_JOIN, 0, dialed=False):
-                    self._lines[taken[0]] = socket.socket(fileno=taken[1])
-                if not (missing := [rank for rank in self._dealt_to if rank not in self._lines]):
+                    self._connections[taken[0]] = socket.socket(fileno=taken[1])
+                if not (
+                    missing := [rank for rank in self._children if rank not in self._connections]
+                ):
                     return
             raise self._timed_out(missing)
 
@@ -69,6 +71,6 @@ class RelayedRendezvous(Rendezvous):
         parent = _parent(self._endpoint.rank)
         deadline = min(self._deadline, time.monotonic() + DIAL_SECONDS)
         with contextlib.suppress(OSError):
-            if line := self._try(parent, (address[0], address[1]), deadline):
-                self._lines[parent], self._dealer = line, parent
-        return self._dealer == parent
+            if connection := self._try(parent, (address[0], address[1]), deadline):
+                self._connections[parent], self._parent_rank = connection, parent
+        return self._parent_rank == parent

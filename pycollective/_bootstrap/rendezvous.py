@@ -44,10 +44,10 @@ class Rendezvous:
         self._endpoint, self._address, self._join_timeout = endpoint, address, join_timeout
         self._host = address.host
         self._deadline = time.monotonic() + join_timeout
-        self._lines: dict[int, socket.socket] = {}
-        self._strays: list[socket.socket] = []
-        self._dealer = 0  # who gives this rank the infos
-        self._dealt_to: Iterable[int] = () if endpoint.rank else range(1, endpoint.size)
+        self._connections: dict[int, socket.socket] = {}
+        self._duplicates: list[socket.socket] = []
+        self._parent_rank = 0  # the rank that sends this one everybody's peer info
+        self._children: Iterable[int] = () if endpoint.rank else range(1, endpoint.size)
 
     def __enter__(self) -> "Rendezvous":
         return self
@@ -58,10 +58,10 @@ class Rendezvous:
             cause = f"{type(error).__name__}: {error}"
             error = PeerError(f"rank {rank} failed while joining: {cause}", [rank])
         if isinstance(error, CollectiveError):
-            told = [other for other in self._lines if other > rank]
+            told = [other for other in self._connections if other > rank]
             self._send({"error": [type(error).__name__, str(error), error.ranks]}, told)
-        for line in [*self._lines.values(), *self._strays]:
-            line.close()
+        for connection in [*self._connections.values(), *self._duplicates]:
+            connection.close()
 
     def open(self, listener: socket.socket | None) -> None:
         """Returns once this rank is connected. Rank 0 may have been handed its listener."""
@@ -69,18 +69,18 @@ class Rendezvous:
             unused = listener is not None and listener.fileno() >= 0
             self._admit_all(listener if listener and unused else self._listen())
         else:
-            self._lines[0] = self._dial()
+            self._connections[0] = self._dial()
             patience = self._deadline - time.monotonic()
             self._send({"size": self._endpoint.size, "patience": patience}, [0])
 
     def exchange(self, info: Any) -> list[Any]:
         if self._endpoint.rank:
             self._send({"info": info}, [0])
-            infos: list[Any] = self._receive(self._dealer)["infos"]
+            infos: list[Any] = self._receive(self._parent_rank)["infos"]
         else:
             infos = [info, *(self._receive(rank)["info"] for rank in range(1, self._endpoint.size))]
-        if self._dealt_to:
-            self._send({"infos": infos}, self._dealt_to)
+        if self._children:
+            self._send({"infos": infos}, self._children)
         self._renew_deadline()
         return infos
 
@@ -88,9 +88,11 @@ class Rendezvous:
         self._deadline = time.monotonic() + self._join_timeout
 
     def addresses(self) -> list[str]:
-        """The address of our end of a connection is known to work. A rank that shares rank 0's host
-        and came in by loopback has rank 0's."""
-        ends = [network.plain(line.getsockname()[0]) for line in self._lines.values()]
+        """Returns our end of the connection to rank 0, which is known to work. A rank that came in
+        by loopback takes rank 0's address."""
+        ends = [
+            network.plain(connection.getsockname()[0]) for connection in self._connections.values()
+        ]
         own = [end for end in ends if not network.is_loopback(end)][:1]
         first: list[str] = self.exchange(own)[0]
         return own or first
@@ -126,7 +128,9 @@ class Rendezvous:
             for _ in self._ticks():
                 while taken := endpoint.take(-1, FOR_JOIN, 0, dialed=False):
                     self._admit(taken[0], socket.socket(fileno=taken[1]))
-                missing = [rank for rank in range(1, endpoint.size) if rank not in self._lines]
+                missing = [
+                    rank for rank in range(1, endpoint.size) if rank not in self._connections
+                ]
                 if not missing:
                     return
                 if time.monotonic() > self._deadline:
@@ -134,11 +138,11 @@ class Rendezvous:
         finally:
             endpoint.unlisten(listening)
 
-    def _admit(self, rank: int, line: socket.socket) -> None:
-        if rank in self._lines:
-            self._strays.append(line)
+    def _admit(self, rank: int, connection: socket.socket) -> None:
+        if rank in self._connections:
+            self._duplicates.append(connection)
             raise MismatchError(f"Two processes joined {self._address} as rank {rank}.", [rank])
-        self._lines[rank] = line
+        self._connections[rank] = connection
         greeting = self._receive(rank)
         self._deadline = min(self._deadline, time.monotonic() + greeting["patience"])
         if greeting["size"] != self._endpoint.size:
@@ -161,10 +165,10 @@ class Rendezvous:
             for address in itertools.product(hosts, ports):
                 patience = math.inf if len(hosts) * len(ports) == 1 else 5
                 try:
-                    if line := self._try(
+                    if connection := self._try(
                         0, address, min(self._deadline, time.monotonic() + patience)
                     ):
-                        return line
+                        return connection
                 except OSError as error:
                     refusals += error.errno == errno.ECONNREFUSED
                     reason = _DIAL_ERRORS.get(error.errno or 0)
@@ -182,7 +186,7 @@ class Rendezvous:
         raise self._timed_out([0], f" ({problem})")
 
     def _try(self, rank: int, address: tuple[str, int], deadline: float) -> socket.socket | None:
-        """A dial that is given up on here may still succeed, and be taken by a later one."""
+        """Dials once. A dial that times out here may still succeed, and be used by a later call."""
         self._endpoint.locate(rank, address)
         self._endpoint.dial(rank, FOR_JOIN, 0)
         for _ in self._ticks(deadline):
@@ -198,20 +202,22 @@ class Rendezvous:
         )
 
     def _send(self, message: dict[str, Any], ranks: Iterable[int]) -> None:
-        """Strays get it too: they exist only when the message is an error."""
+        """Sends to `ranks`, and to any duplicate ranks, which exist only when this is an error."""
         data = msgpack.packb(message)
         data = len(data).to_bytes(4, "little") + data
-        for line in [*(self._lines[rank] for rank in ranks), *self._strays]:
+        for connection in [*(self._connections[rank] for rank in ranks), *self._duplicates]:
             with contextlib.suppress(OSError):  # the next receive says what happened to that rank
-                line.settimeout(30)
-                line.sendall(data)
+                connection.settimeout(30)
+                connection.sendall(data)
 
     def _read(self, rank: int, size: int) -> bytes:
-        line, data = self._lines[rank], bytearray()
+        connection, data = self._connections[rank], bytearray()
         while len(data) < size:
-            line.settimeout(min(max(self._deadline - time.monotonic(), 0) + GRACE_SECONDS, 1e8))
+            connection.settimeout(
+                min(max(self._deadline - time.monotonic(), 0) + GRACE_SECONDS, 1e8)
+            )
             try:
-                part = line.recv(min(size - len(data), 1 << 20))
+                part = connection.recv(min(size - len(data), 1 << 20))
             except TimeoutError:
                 raise self._timed_out([rank]) from None
             except OSError:

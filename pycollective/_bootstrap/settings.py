@@ -20,7 +20,7 @@ class Settings(NamedTuple):
 
 
 def _given(name: str, value: Any, is_default: bool) -> tuple[str, Any]:
-    """A keyword left at its default gives way to the environment."""
+    """Returns a setting's name and value: the environment's, if the keyword is at its default."""
     variable = f"PYCOLLECTIVE_{name.upper()}"
     if is_default and os.environ.get(variable, "").strip():
         return variable, os.environ[variable].strip()

@@ -1,4 +1,4 @@
-"""What a rank inherits from our own launchers, and what it and they tell each other."""
+"""A rank's socket to our own launcher, and the events that they tell each other on it."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ def describe(fd: int) -> str:
 
 @functools.cache
 def inherited(variable: str) -> socket.socket | None:
-    """The socket, unless a process between the launcher and this one has closed it."""
+    """Returns a socket that the launcher passed down, unless a process in between closed it."""
     text = os.environ.pop(variable, "")
     with contextlib.suppress(OSError, ValueError):
         fd = int(text.partition(":")[0])
@@ -38,14 +38,14 @@ def inherited(variable: str) -> socket.socket | None:
 
 
 def report(event: str, *ranks: int) -> None:
-    if line := inherited(REPORTS):
+    if connection := inherited(REPORTS):
         with contextlib.suppress(OSError):
-            line.sendall(" ".join([event, *map(str, ranks)]).encode() + b"\n")
+            connection.sendall(" ".join([event, *map(str, ranks)]).encode() + b"\n")
 
 
 def ended_ranks() -> set[int]:
-    """The ranks whose end the launcher has seen. It tells a rank that is SHRINKING, a line each."""
+    """Returns the ranks that the launcher has seen end. It tells only ranks that are SHRINKING."""
     with _receiving, contextlib.suppress(OSError):
-        if line := inherited(REPORTS):
-            _received.extend(line.recv(1 << 16, socket.MSG_DONTWAIT))
+        if connection := inherited(REPORTS):
+            _received.extend(connection.recv(1 << 16, socket.MSG_DONTWAIT))
     return set(map(int, bytes(_received).split(b"\n")[:-1]))

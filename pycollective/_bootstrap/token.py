@@ -19,7 +19,7 @@ def key_of(token: str | bytes) -> bytes:
 
 
 def default_token() -> str:
-    """PYCOLLECTIVE_TOKEN; else the user's token file, which is made on first use."""
+    """Returns PYCOLLECTIVE_TOKEN, or else the user's token file, which is made on first use."""
     if token := os.environ.get("PYCOLLECTIVE_TOKEN"):
         return token
     path = Path.home() / ".pycollective" / "token"

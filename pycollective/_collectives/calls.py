@@ -1,4 +1,4 @@
-"""A call's options: checking them, and coding them for the compiled core."""
+"""Checks a call's options, and turns them into codes for the compiled core."""
 
 import operator
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from pycollective._schedules import selection
 
 
 class Call(NamedTuple):
+    """A collective and its options, which all ranks must agree on."""
+
     collective: str
     op: str = ""
     root: int = 0

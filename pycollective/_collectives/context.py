@@ -69,7 +69,7 @@ class Context:
         return self.engine.unpack(self.engine.pack(x))
 
     def operands(self, values: Collection[Any], op: str, depth: int) -> tuple[list[Any], bool]:
-        """Clones, of which `op` may change each in place; and whether they might share anything."""
+        """Returns copies that `op` may change in place, and whether they might share any object."""
         callbacks: Any = self.engine.callbacks
         encoded = callbacks.encode(values, depth)
         clones, entangled = callbacks.decode(encoded), _wire.is_entangled(encoded)
@@ -86,5 +86,5 @@ class Context:
         return call.forced or call.collective == "scan" or self.leaders_only
 
     def collector(self, call: Call) -> int | None:
-        """The rank that gets the result, or None for all."""
+        """Returns the rank that gets the result, or None if all do."""
         return call.root if call.collective == "reduce" else None

@@ -1,5 +1,4 @@
-"""A plan is the part of a dict reduction that depends on the keys alone: which values go where.
-Once the ranks have one, only values need travel."""
+"""Caches which rank owns each key of a dict, so that a repeated reduction sends only values."""
 
 from typing import Any
 
@@ -15,8 +14,11 @@ from pycollective._values import _columns, _keys, dicts, kind
 
 
 class DictPlan:
-    """Making one is collective. Each key is merged by its owner, so that a rank's work follows the
-    size of the result; but two ranks do less by each merging everything."""
+    """The routing of one set of keys. Making it is collective.
+
+    Each key is merged by its owner, so that a rank's work follows the size of the result; but two
+    ranks do less by each merging everything.
+    """
 
     def __init__(self, context: Context, call: Call, keys: list[Any], counts: list[int]) -> None:
         engine = context.engine

@@ -1,9 +1,9 @@
-"""Reducing a dict. The ranks first exchange a short header, and choose from it how to go on:
+"""Reduces a dict. The ranks first exchange a short header, and choose from it how to go on:
 
-- a few numbers on every rank ride in the headers, and that is all;
+- a few numbers on every rank are sent in the headers themselves;
 - arrays under the same keys on every rank are reduced as a tuple is;
 - objects that may share parts, which a result could keep, go along a schedule, all together;
-- anything else goes by a plan, which is kept, so that the same keys are not sent again.
+- anything else goes by a DictPlan, which is cached, so that the same keys are not sent again.
 """
 
 import hashlib
@@ -31,19 +31,19 @@ _NUMBER_OPS = ("sum", "prod", "min", "max", "mean", *UNIVERSAL_OPS)
 
 
 class _Input(NamedTuple):
-    flavour: str
+    type_name: str
     empty: Dict  # of the caller's type
     items: Dict  # numbers, our own copies of the values, or with a digest the caller's arrays
     keys: list[Any]
     column: Any = None  # the values, if they are known to be numbers of one type
     digest: bytes | None = None
     reduce_arrays: Callable[[], list[Any]] = list  # for when all ranks have this digest
-    together: bool = False  # dealing the values out to owners would copy what they share
+    together: bool = False  # sending the values to their owners would copy what they share
 
 
 def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict | None]:
     items = x if type(x) is dict else dict(x)
-    flavour, empty = ("", {}) if x is items else (_flavour(x), dicts.empty_like(x))
+    type_name, empty = ("", {}) if x is items else (_type_name(x), dicts.empty_like(x))
     keys = list(items)
     if odd := _keys.check(keys):
         context.engine.pack(odd)  # so that it is refused here, and not halfway through the call
@@ -54,8 +54,8 @@ def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict 
         and _columns.holds_numbers(items)
         and not call.forced
     ):
-        return lambda: _reduce_few(context, call, flavour, empty, items, op)
-    own = _Input(flavour, empty, items, keys, _columns.column_of(items))
+        return lambda: _reduce_few(context, call, type_name, empty, items, op)
+    own = _Input(type_name, empty, items, keys, _columns.column_of(items))
     if isinstance(own.column, list) or not takes_numbers:
         own = own._replace(column=None)  # whose references would make each value seem shared
         own = _prepare_values(context, call, own)
@@ -76,7 +76,7 @@ def _prepare_values(context: Context, call: Call, own: _Input) -> _Input:
 
 
 def _digest(call: Call, items: Dict) -> bytes | None:
-    """Of the keys, dtypes and shapes, if the values are all arrays and could be fused."""
+    """Hashes the keys, dtypes and shapes, if the values are all arrays and could be fused."""
     if call.op not in ELEMENTWISE_OPS or call.collective == "reduce_scatter" or not items:
         return None
     types = set(map(type, items.values()))
@@ -89,32 +89,33 @@ def _digest(call: Call, items: Dict) -> bytes | None:
     return hashlib.blake2b(repr(plans).encode(), digest_size=16).digest()
 
 
-def _flavour(x: Dict) -> str:
+def _type_name(x: Dict) -> str:
     return type(x).__qualname__ + _WITH_ATTRIBUTES * attributes.has_any(x)
 
 
-def _empty_result(context: Context, empty: Dict, flavours: list[str]) -> Dict:
-    """All ranks return the type of the first one that has more than a plain dict. Unless they all
-    have attributes of their own, they take those of the first of that type that has any."""
-    if len(set(flavours)) == 1:
+def _empty_result(context: Context, empty: Dict, type_names: list[str]) -> Dict:
+    """Returns an empty dict of the result's type: that of the first rank with a subclass. Unless
+    all ranks have attributes of their own, it has those of the first of that type with any."""
+    if len(set(type_names)) == 1:
         return empty
-    flavour = next(filter(None, flavours))
-    richer = flavour + _WITH_ATTRIBUTES
-    first = flavours.index(richer if richer in flavours else flavour)
+    type_name = next(filter(None, type_names))
+    richer = type_name + _WITH_ATTRIBUTES
+    first = type_names.index(richer if richer in type_names else type_name)
     own = empty if first == context.engine.rank else None
     theirs: Dict = context.engine.allgather(own, keep_own=True)[first]
     return theirs
 
 
 def _reduce_few(
-    context: Context, call: Call, flavour: str, empty: Dict, items: Dict, op: Op
+    context: Context, call: Call, type_name: str, empty: Dict, items: Dict, op: Op
 ) -> Dict | None:
-    """A header here is the dict itself, or a pair of its flavour and itself."""
+    """Reduces a small dict by sending it as its header, paired with its type if that is a
+    subclass."""
     engine = context.engine
-    headers = engine.allgather(Bundle([flavour, items]) if flavour else items, True)
+    headers = engine.allgather(Bundle([type_name, items]) if type_name else items, True)
     if set(map(type, headers)) != {dict}:
         if tuple in map(type, headers):
-            own = _Input(flavour, empty, items, list(items))
+            own = _Input(type_name, empty, items, list(items))
             return _reduce(context, call, own, op, again=True)
         empty = _empty_result(context, empty, ["" if type(h) is dict else h[0] for h in headers])
         headers = [h if type(h) is dict else h[1] for h in headers]
@@ -142,12 +143,12 @@ def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = Fal
         for number, plan in context.plans.items()
         if plan.use == (call.collective, call.root) and _keys.same(plan.own, keys)
     ]
-    header = own.flavour, len(keys), known, digest, own.together
+    header = own.type_name, len(keys), known, digest, own.together
     headers = engine.allgather(header, True)
     if not again and set(map(type, headers)) != {tuple}:  # some had expected to be done by now
         headers = engine.allgather(header, True)
-    flavours, counts, all_known, digests, together = map(list, zip(*headers, strict=True))
-    empty = _empty_result(context, own.empty, flavours)
+    type_names, counts, all_known, digests, together = map(list, zip(*headers, strict=True))
+    empty = _empty_result(context, own.empty, type_names)
 
     result: Dict | None
     if digest and len(set(digests)) == 1:
@@ -176,7 +177,7 @@ def _prepare_arrays(context: Context, call: Call, values: list[Any]) -> Callable
 def _plan(
     context: Context, call: Call, keys: list[Any], counts: list[int], number: int | None
 ) -> DictPlan:
-    """All ranks make, number and drop their plans in step."""
+    """Finds or makes the DictPlan for these keys. All ranks number and drop theirs in step."""
     plans = context.plans
     if number is not None:
         plan: DictPlan = plans.pop(number)

@@ -1,4 +1,4 @@
-"""Arrays and numbers that need converting, or rounding, on their way to the compiled reduction."""
+"""Converts or rounds arrays and numbers on their way to the compiled reduction."""
 
 import itertools
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def check_lossy(call: Call, x: Any) -> None:
 
 
 def _direct(out: Any, work: Array) -> Array | None:
-    """`out`, if the kernels can write the result for `work` straight into it."""
+    """Returns `out` if the kernels can write the result for `work` straight into it."""
     usable = type(out) is np.ndarray and out.dtype == work.dtype
     return out if usable and out.flags.c_contiguous and out.flags.aligned else None
 
@@ -56,7 +56,8 @@ def _returned(result: Any, x: Any, out: Any, view: Any) -> Any:
 
 
 def prepare(context: Context, call: Call, leaves: list[tuple[Any, Any]]) -> Callable[[], list[Any]]:
-    """`leaves` are pairs of a host array or a number, and its `out`."""
+    """Returns a function that reduces `leaves`: pairs of a host array or a number, and its
+    `out`."""
     types: set[Any] = {type(item) for leaf in leaves for item in leaf}
     if not any(map(libraries.library_for, types)):
         return _prepare(context, call, leaves)
@@ -145,7 +146,8 @@ def _run_lossy(context: Context, call: Call, values: Array, starts: list[int], o
 def _reduce_lossy(
     context: Context, call: Call, leaves: list[tuple[Any, Any]], works: list[Any], outs: list[Any]
 ) -> list[Any]:
-    """Float arrays are rounded, in one exchange for each width. The other leaves stay exact."""
+    """Reduces with float arrays rounded, in one exchange for each width. Other leaves stay
+    exact."""
     group = _core.simd_kernels.SCALE_GROUP
     batches: dict[type | None, list[int]] = {}
     for i, (x, _) in enumerate(leaves):

@@ -1,7 +1,7 @@
-"""The reductions that the compiled path does not take whole.
+"""Prepares the reductions that the compiled core cannot take as they are.
 
-Each is prepared first, which checks and copies what it must and talks to nobody, so that a bad
-argument is refused before the call begins.
+Preparing checks and copies the arguments without any communication, so that a bad one is refused
+before the call begins.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Reducing a Sparse: indices go to their owners, or through a dense array if that sends less."""
+"""Reduces a Sparse: indices go to their owners, or through a dense array if that sends less."""
 
 from collections.abc import Callable
 
@@ -30,7 +30,7 @@ def prepare(context: Context, call: Call, x: Sparse) -> Callable[[], Sparse | No
 
 
 def _add_up(parts: list[Sparse]) -> Sparse | None:
-    """As a tree, so that each row is copied log(len(parts)) times."""
+    """Merges the parts pairwise, so that each row is copied log(len(parts)) times."""
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=False)
         parts = [add(a, b) for a, b in pairs] + parts[len(parts) // 2 * 2 :]
@@ -50,7 +50,7 @@ def _sum(context: Context, call: Call, own: Sparse) -> Sparse | None:
 
 
 def _dense_span(context: Context, own: Sparse) -> range | None:
-    """The range of all ranks' indices, if a dense array over it is the fewer bytes."""
+    """Returns the range of all ranks' indices, if a dense array over it is the fewer bytes."""
     size, count = context.engine.size, len(own.indices)
     extent = np.array([count, *(own.indices[[0, -1]] if count else (0, 0))])
     extents = [extent.tolist() for extent in context.engine.allgather(extent) if extent[0]]

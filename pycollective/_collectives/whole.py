@@ -1,4 +1,4 @@
-"""Reductions that hand whole Python values along a schedule. Every kind can go this way."""
+"""Reduces whole Python values along a schedule. This works for every kind of value."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from pycollective._values import kind, numbers
 
 
 def ready(x: Any, op: str) -> Any:
-    """Our own copy of a value, made ready for a named op: integers widened, Sparses coalesced."""
+    """Prepares our own copy of a value for a named op: widens integers, and coalesces a Sparse."""
     if op not in ("sum", "mean"):
         return x
     return kind.apply(x, numbers.before_mean if op == "mean" else kind.unchanged)
@@ -25,7 +25,8 @@ def finish(x: Any, call: Call, count: int) -> Any:
 
 
 def run(context: Context, call: Call, held: dict[int, Any], op: Op) -> Any:
-    """This rank's result, from its own copies: of the value as block 0, or of each rank's share."""
+    """Returns this rank's result, from its own copies: the value as block 0, or each rank's
+    share."""
     name = call.algorithm
     if call.collective == "allreduce" and call.op == "function" and not call.forced:
         name = None if context.selector.teams else "binomial"  # one rank computes each result
@@ -38,7 +39,7 @@ def run(context: Context, call: Call, held: dict[int, Any], op: Op) -> Any:
 
 
 class Unsplit(NamedTuple):
-    """A result that every rank has whole. Only now can it be seen whether it can be split."""
+    """A reduce_scatter result that every rank still has whole, and that may prove unsplittable."""
 
     share: Callable[[], Any]
 

@@ -94,8 +94,11 @@ def report_wait(
     seconds: float,
     origin: str | None,
 ) -> None:
-    """`calls` has how many each rank has entered and completed. Of the ranks that wait in one
-    collective, the lowest speaks for all. `origin` is where the call was submitted, if it was."""
+    """Says on stderr that a wait has been long. Of the ranks in one collective, the lowest does.
+
+    `calls` has how many each rank has entered and completed. `origin` is where the call was
+    submitted, if it was.
+    """
     calls[rank] = number, number - 1
     waiting = [other for other, (entered, done) in enumerate(calls) if done < number == entered]
     late = [other for other, (entered, _) in enumerate(calls) if entered < number] or [peer]

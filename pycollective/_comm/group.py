@@ -1,4 +1,4 @@
-"""A group is what stands behind a communicator: its engine, wired to the right transports."""
+"""Builds the state behind a communicator: its engine, connected to the right transports."""
 
 import contextlib
 import hashlib
@@ -33,8 +33,11 @@ def _classes(labels: list[int]) -> list[list[int]]:
 
 
 class Group:
-    """Every member makes its group, they meet, each calls `connect`, and they meet again: else the
-    first call of one might fail another's `connect`."""
+    """One rank's state of one communicator.
+
+    All members must have made theirs before any calls `connect`, and all must have connected before
+    any makes a call, which might otherwise fail another's `connect`.
+    """
 
     def __init__(
         self, job: Job, identity: int, members: list[int], ancestors: tuple[int, ...] = ()
@@ -70,7 +73,7 @@ class Group:
         self.engine.callbacks = self._callbacks
 
     def connect(self, mpi_comm: "MPI.Intracomm | None") -> None:
-        """`mpi_comm`, which becomes ours, has a rank for each process, in the same order."""
+        """Opens the transports. `mpi_comm`, which it takes over, has a rank for each process."""
         engine = self.engine
         for _ in self.waiting_for((engine.rank + 1) % engine.size):
             if engine.greet():
@@ -108,12 +111,14 @@ class Group:
             self._callbacks.native_comm = comm
 
     def waiting_for(self, rank: int) -> Iterator[None]:
+        """Paces a polling loop, and raises on a fault or when join_timeout runs out."""
         for _ in ticks(time.monotonic() + self.job.settings.join_timeout):
             self.engine.check()
             yield
         raise CollectiveTimeout(f"rank {rank} had not connected when join_timeout ran out.", [rank])
 
     def release(self) -> None:
+        """Frees the engine and everything else that the group holds."""
         failed = self.engine.failed
         self.engine.release()
         self.submit_queue.close()

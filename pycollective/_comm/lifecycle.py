@@ -20,7 +20,7 @@ _claiming = threading.RLock()
 
 
 def register(group: Group) -> None:
-    """From now on the group is sure to be closed."""
+    """Records a new group, so that it is closed at exit at the latest."""
     _reap()
     _open[group] = os.getpid()
 
@@ -37,7 +37,7 @@ def opening(group: Group) -> Iterator[None]:
 
 
 def open_groups() -> list[Group]:
-    """Those of this process: a forked child must not act on its parent's."""
+    """Lists this process's open groups. A forked child must not act on its parent's."""
     return [group for group, pid in list(_open.items()) if pid == os.getpid()]
 
 
@@ -102,7 +102,7 @@ def descendants(ancestor: Group) -> list[Group]:
 
 
 def of_endpoint(endpoint: _core.Endpoint) -> list[Group]:
-    """One rank's groups, in a process that may hold other ranks and other jobs."""
+    """Lists one rank's groups, in a process that may hold other ranks and other jobs."""
     return [group for group in open_groups() if group.job.endpoint is endpoint]
 
 
@@ -116,6 +116,7 @@ def _awaited(group: Group) -> int:
 
 
 def _settle(group: Group, exiting: bool) -> None:
+    """Waits until the other ranks confirm our last call, and raises a fault not yet reported."""
     engine, settings, start = group.engine, group.job.settings, time.monotonic()
     report_at = start + settings.report_after
     for _ in ticks(start + settings.timeout):
@@ -140,7 +141,7 @@ def _settle(group: Group, exiting: bool) -> None:
 
 
 def forget(group: Group) -> None:
-    """For a communicator that is garbage. It cannot wait here, so the rest is left for later."""
+    """Starts to close a group whose communicator is garbage. `_reap` finishes, without waiting."""
     if is_open(group):
         group.engine.closed = True
         if not group.engine.failed:

@@ -1,7 +1,7 @@
-"""run_threads: every thread becomes a rank of a new job, in which a process is a team.
+"""run_threads: makes every thread a rank of a new job.
 
-So threads have every collective and every check that processes have. Two-level schedules combine
-a process's data in its own memory first, and one thread takes that to the other processes.
+So threads have every collective and every check that processes have. Two-level schedules combine a
+process's data in its own memory first, and one thread sends that to the other processes.
 """
 
 import secrets
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class _ThreadBootstrap:
-    """Thread 0, which is the calling thread, takes the process's infos to the other processes."""
+    """Exchanges peer info among threads. Thread 0, the caller, talks to the other processes."""
 
     def __init__(self, threads: int, allgather: Callable[[Any], Any], addresses: list[str]) -> None:
         self.barrier = threading.Barrier(threads)

@@ -1,4 +1,4 @@
-"""Waits that are off the hot path: while joining and while closing."""
+"""Paces the polling loops that are off the hot path, such as those of joining and closing."""
 
 import math
 import time

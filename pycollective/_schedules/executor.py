@@ -1,4 +1,4 @@
-"""Running a schedule: on raw memory by the compiled executor, or on Python values here."""
+"""Compiles a schedule for the C executor, or runs it here on Python values."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,8 +30,8 @@ def compile_schedule(schedule: Schedule) -> Plan:
 def run_on_values(
     engine: Engine, schedule: Schedule, held: dict[int, Any], combine: Callable[[Any, Any], Any]
 ) -> dict[int, Any]:
-    """Updates and returns `held`, the values by block. Every rank holds the same blocks, and the
-    schedule's other blocks are left out. `combine` may change its operands."""
+    """Runs a schedule on `held`, the values by block, and returns it updated. Every rank holds the
+    same blocks, and the schedule's other blocks are left out. `combine` may change its operands."""
     for steps in schedule.rounds:
         moves = [(step, [block for block in step.blocks if block in held]) for step in steps]
         sends = [
@@ -77,7 +77,7 @@ def alltoall(engine: Engine, items: Sequence[Any]) -> list[Any]:
 
 
 def gather(engine: Engine, value: Any, root: int | None) -> list[Any]:
-    """Every rank's value on `root`, or on all if that is None; else []. Our own is not copied."""
+    """Returns every rank's value on `root`, or on all if that is None. Our own is not copied."""
     if root is None:
         return engine.allgather(value, keep_own=True)
     if engine.rank != root:

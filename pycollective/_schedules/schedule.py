@@ -76,7 +76,7 @@ def reverse(rounds: Rounds) -> Rounds:
 
 
 def slice_bytes(blocks: int) -> int:
-    """The executor runs a schedule once for each slice of its blocks."""
+    """Returns the bytes of each block that one pass of the executor moves."""
     return max(min(SLICE_BYTES, PASS_BYTES // blocks // 64 * 64), 64)
 
 
@@ -86,5 +86,5 @@ def depth(size: int) -> int:
 
 
 def others(size: int) -> Fraction:
-    """The part of a value that is other ranks' shares."""
+    """Returns the fraction of a value that belongs to other ranks."""
     return Fraction(size - 1, size)

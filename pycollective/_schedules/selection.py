@@ -1,4 +1,4 @@
-"""Which schedule a call runs. The choice uses only what every rank knows."""
+"""Chooses a call's schedule by its predicted cost, using only what every rank knows."""
 
 from typing import NamedTuple
 
@@ -75,7 +75,8 @@ def algorithms(collective: str) -> tuple[str, ...]:
 
 
 def candidates(collective: str, in_order: bool) -> dict[str, Algorithm]:
-    """`in_order` keeps only those that hand an op whole values in rank order."""
+    """Lists a collective's algorithms; with `in_order`, those that keep values whole and
+    ordered."""
     found = {name: row[collective] for name, row in TABLE.items() if collective in row}
     return {name: one for name, one in found.items() if not in_order or (one.ordered and one.whole)}
 
@@ -83,7 +84,7 @@ def candidates(collective: str, in_order: bool) -> dict[str, Algorithm]:
 def cheapest(
     transport: str, collective: str, ranks: int, size: int, in_order: bool = False
 ) -> tuple[str, float]:
-    """An algorithm's name, and its seconds for `size` bytes in all."""
+    """Returns the best algorithm's name, and its predicted seconds for `size` bytes in all."""
     usable = candidates(collective, in_order)
     prices = PRICES[transport]
     if collective in ("gather", "scatter"):  # the root's link is the limit, and never idles
@@ -93,6 +94,8 @@ def cheapest(
 
 
 class Selector(NamedTuple):
+    """Chooses the schedules of one rank of one communicator."""
+
     rank: int
     size: int
     transport: str  # the slowest kind in use

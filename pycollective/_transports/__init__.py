@@ -1,1 +1,1 @@
-"""Setting the transports up. The code that moves their bytes is in csrc/transports."""
+"""Sets up the transports. The code that moves their bytes is in csrc/transports."""

@@ -1,4 +1,4 @@
-"""Loading mpi4py, and living beside a program's own use of MPI."""
+"""Loads mpi4py, and keeps our use of MPI from disturbing the program's own."""
 
 import contextlib
 import ctypes
@@ -27,7 +27,7 @@ _finalizer: int | None = None  # the thread that is about to finalize, after whi
 
 
 def load() -> ModuleType:
-    """mpi4py's MPI module, initialised."""
+    """Returns mpi4py's MPI module, initialised."""
     global _ours_to_finalize
     try:
         import mpi4py
@@ -51,8 +51,11 @@ def load() -> ModuleType:
 
 @contextlib.contextmanager
 def limiting_init(join_timeout: float, report_after: float) -> Iterator[None]:
-    """Surrounds `load`. MPI_Init waits for every rank, and nothing can interrupt it. It must run on
-    the thread that goes on to use MPI, so in place of an exception, the process ends."""
+    """Applies join_timeout and the report of a long wait to `load`.
+
+    MPI_Init waits for every rank, and nothing can interrupt it. It must run on the thread that goes
+    on to use MPI, so the process ends where it would otherwise raise.
+    """
     cause = "A rank has not called pc.init(): it is slow, or it has failed or exited before that."
     report = f"pycollective: after {report_after:g} s, this rank is still waiting in MPI_Init."
     error = "pycollective.CollectiveTimeout: join_timeout ran out in MPI_Init."
@@ -65,7 +68,7 @@ def limiting_init(join_timeout: float, report_after: float) -> Iterator[None]:
 
 
 def function_address(name: str) -> int:
-    """Of one of the loaded MPI's C functions; or 0 if it is hidden, as in a static build."""
+    """Returns the address of an MPI C function; or 0 if it is hidden, as in a static build."""
     for path in (None, sys.modules["mpi4py.MPI"].__file__):  # as the dynamic linker looked
         if function := getattr(ctypes.CDLL(path), name, None):
             return ctypes.cast(function, ctypes.c_void_p).value or 0
@@ -73,7 +76,7 @@ def function_address(name: str) -> int:
 
 
 def finalize() -> None:
-    """At exit, unless the program had loaded MPI itself."""
+    """Calls MPI_Finalize at exit, unless the program had loaded MPI itself."""
     if _ours_to_finalize and is_usable():
         load().Finalize()
 
@@ -91,8 +94,11 @@ def is_thread_safe() -> bool:
 
 
 def free(comm: "Intracomm") -> None:
-    """Below THREAD_MULTIPLE, MPICH looks for messages that nobody received, and raises or aborts.
-    So a communicator with one is left to MPI_Finalize. A first probe may only make progress."""
+    """Frees a communicator, unless it holds a message that nobody received.
+
+    Below THREAD_MULTIPLE, MPICH raises or aborts on those, so it is left to MPI_Finalize. It takes
+    two probes to know, since the first may only make progress.
+    """
     if is_usable() and (is_thread_safe() or not (comm.Iprobe() or comm.Iprobe())):
         with contextlib.suppress(load().Exception):  # one has arrived since
             comm.Free()
@@ -109,8 +115,11 @@ def make_progress() -> None:
 
 @functools.cache
 def cooperate(before_finalize: Callable[[], None], pump: Callable[[], None]) -> None:
-    """From now on our waits keep MPI's pending messages moving, since a peer may need one of them
-    before it can make the call that we wait in. `pump` moves our messages where no thread may."""
+    """Makes our waits drive MPI's progress, and closes our communicators before MPI_Finalize.
+
+    A peer may need one of the program's pending messages before it can make the call that we wait
+    in. `pump` empties our send queues where MPI allows no progress thread.
+    """
 
     thread_safe, home = is_thread_safe(), threading.get_ident()
 
@@ -125,9 +134,12 @@ def cooperate(before_finalize: Callable[[], None], pump: Callable[[], None]) -> 
 
 
 def _precede_finalize(before_finalize: Callable[[], None]) -> None:
-    """Our other threads must be out of MPI before MPI_Finalize begins. The standard's hook, an
-    attribute of COMM_SELF, is too late for that: MPICH has turned its locks off by then, and
-    crashes if a thread held one. So it only serves programs that do not go through MPI.Finalize."""
+    """Wraps MPI.Finalize, so that our other threads are out of MPI before it begins.
+
+    The standard's hook, an attribute of COMM_SELF, is too late for that: MPICH has turned its locks
+    off by then, and crashes if a thread held one. So that hook only serves programs that do not go
+    through MPI.Finalize.
+    """
     MPI = sys.modules["mpi4py.MPI"]
     original = MPI.Finalize
 

@@ -19,8 +19,8 @@ _BITWISE = {"and": MPI.BAND, "or": MPI.BOR, "xor": MPI.BXOR}
 
 
 def _operation(op: str, dtype: str) -> MPI.Op | None:
-    """None where MPI lacks the dtype or need not give NumPy's result: NaN in min and max, the order
-    of unsigned integers, which some libraries get wrong, and the wrapping of short ones."""
+    """Returns MPI's op, or None where MPI lacks the dtype or need not give NumPy's result: NaN in
+    min and max, the order of unsigned integers, and the wrapping of short ones."""
     if dtype in ("int32", "int64") and op in ("min", "max"):
         return MPI.MIN if op == "min" else MPI.MAX
     if "int" in dtype and op in _BITWISE:
@@ -32,7 +32,7 @@ def _operation(op: str, dtype: str) -> MPI.Op | None:
 def requests(
     comm: MPI.Intracomm, collective: int, op: int, code: int, root: int, blocks: list[Block]
 ) -> Iterator[MPI.Request] | None:
-    """The requests to finish, one after another; or None, on all ranks, to run a schedule."""
+    """Starts MPI's collective, as requests to finish in turn; or returns None on all ranks."""
     name = COLLECTIVES[collective]
     if len(blocks) > 1 and sum(size for _, _, size in blocks) > MOST_BYTES:
         return None
@@ -96,7 +96,7 @@ def _reduce_scatter(
 
 
 def _adjoin(parts: list[Bytes]) -> Bytes | None:
-    """One view of the parts, if they lie end to end."""
+    """Returns one view of all the parts, if they are contiguous in memory."""
     parts = [part for part in parts if part.size] or parts[:1]
     ends = np.cumsum([parts[0].ctypes.data] + [part.size for part in parts]).tolist()
     if ends[:-1] != [part.ctypes.data for part in parts]:

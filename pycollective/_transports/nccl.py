@@ -1,6 +1,6 @@
 """NCCL, through CuPy's bindings, for ranks that each have a GPU of their own.
 
-NCCL waits for ever for a rank that is dead or that made another call. So the ranks first meet over
+NCCL waits for ever for a rank that is dead or that made another call. So the ranks first sync over
 their ordinary transport, which compares their calls; and NCCL is then called on a thread of its
 own, while the caller watches the control plane and aborts it on a fault.
 """
@@ -34,7 +34,7 @@ def _cuda() -> Any:
 
 @functools.cache
 def _bindings() -> Any:
-    """None without NCCL."""
+    """Returns CuPy's NCCL module, or None without NCCL."""
     try:
         from cupy.cuda import nccl
     except ImportError:
@@ -44,13 +44,13 @@ def _bindings() -> Any:
 
 @functools.cache
 def _machine() -> str:
-    """The same in containers and network namespaces that may share a GPU."""
+    """Identifies this machine, alike in containers and namespaces that may share a GPU."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return boot.read_text() if boot.exists() else socket.gethostname()
 
 
 def can_reduce(dtype: np.dtype[Any], op: str) -> bool:
-    """NCCL does not promise that NaN wins in min and max, and it has no bitwise ops."""
+    """Does NCCL give NumPy's result? It has no bitwise ops, and may drop NaN in min and max."""
     if dtype.kind == "c":
         return op in ("sum", "mean")
     ops = ("sum", "mean", "prod") if dtype.kind == "f" else ("sum", "prod", "min", "max")
@@ -150,7 +150,7 @@ class Nccl:
             raise
 
     def close(self) -> None:
-        """Aborting frees all that destroying would, and does not wait for pending work."""
+        """Aborts the NCCL communicator, which frees it without waiting for pending work."""
         cliques, self._cliques = self._cliques, {}
         aborts = [threading.Thread(target=one.abort, daemon=True) for one, _ in cliques.values()]
         for abort in aborts:

@@ -35,11 +35,14 @@ def shared(
     size: int,
     waiting_for: Callable[[int], Iterator[None]],
 ) -> Iterator[int]:
-    """A descriptor of new memory, to map. `peers` maps the ranks that share it to their ranks in
-    the job. `waiting_for(rank)` paces a poll, and raises when there is no more point."""
+    """Yields the descriptor of a new shared segment, on every rank of `peers`.
+
+    `peers` maps those ranks to their ranks in the job. `waiting_for(rank)` paces a polling loop,
+    and raises on a fault or a timeout.
+    """
     leader, *followers = peers
 
-    def line_to(rank: int) -> socket.socket:
+    def connection_to(rank: int) -> socket.socket:
         takes = (
             engine.endpoint.take(peers[rank], FOR_SEGMENT, identity, dialed=rank == leader)
             for _ in waiting_for(rank)
@@ -47,22 +50,25 @@ def shared(
         return socket.socket(fileno=next(filter(None, takes))[1])
 
     def fetch() -> int:
-        """A line breaks if either end fails, which `waiting_for` then says, or was stopped."""
+        """Gets the descriptor, and dials again if the connection breaks, as after a long stop."""
         attempts = waiting_for(leader)
         while True:
             next(attempts)
             engine.endpoint.dial(peers[leader], FOR_SEGMENT, identity)
-            with contextlib.suppress(ConnectionError, TimeoutError), line_to(leader) as line:
+            with (
+                contextlib.suppress(ConnectionError, TimeoutError),
+                connection_to(leader) as connection,
+            ):
                 for _ in waiting_for(leader):
                     with contextlib.suppress(BlockingIOError):
-                        if fds := socket.recv_fds(line, 1, 1)[1]:
+                        if fds := socket.recv_fds(connection, 1, 1)[1]:
                             return fds[0]
                         break
 
     def hand_to(rank: int) -> None:
         while True:
-            with line_to(rank) as line, contextlib.suppress(ConnectionError):
-                socket.send_fds(line, [b"\0"], [fd])
+            with connection_to(rank) as connection, contextlib.suppress(ConnectionError):
+                socket.send_fds(connection, [b"\0"], [fd])
                 return
 
     fd = _create(size) if engine.rank == leader else fetch()

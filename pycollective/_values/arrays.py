@@ -1,4 +1,4 @@
-"""Arrays: NumPy's, and by way of those, other libraries'."""
+"""Arrays as a kind of value. Other libraries' arrays are handled through NumPy views."""
 
 import itertools
 from collections.abc import Callable
@@ -48,13 +48,13 @@ def result_dtype(dtype: np.dtype[Any], op: str) -> np.dtype[Any]:
 
 
 def working_dtype(dtype: np.dtype[Any], op: str) -> np.dtype[Any]:
-    """As in np.mean, halves add in float32."""
+    """Returns the dtype to reduce in. As in np.mean, 16-bit floats are added in float32."""
     result = native(result_dtype(dtype, op))
     return np.dtype(np.float32) if op == "mean" and result.itemsize == 2 else result
 
 
 def plain(x: Array, op: str) -> Array:
-    """`x` as the kernels take it, copied only if need be."""
+    """Returns `x` contiguous, aligned and in the working dtype, copied only if need be."""
     return np.require(x, working_dtype(x.dtype, op), ["C", "A", "E"])
 
 
@@ -71,7 +71,7 @@ def describe(form: Form, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Descri
 
 
 def row_starts(rows: int, size: int, counts: Any) -> list[int]:
-    """Where each rank's rows start, and then the end."""
+    """Returns the first row of each rank's share, and then the number of rows."""
     if counts is None:
         return [rows // size * rank + min(rank, rows % size) for rank in range(size + 1)]
     given = np.asarray(counts)
@@ -91,7 +91,7 @@ def require_rows(x: Array) -> None:
 
 
 def _with_attributes(rows: Any, x: Any) -> Any:
-    """Some rows of a subclass, with those attributes that slicing has not handed on."""
+    """Gives a slice of a subclass those attributes that slicing has not handed on."""
     if library := libraries.library_of(rows):
         rows = library.compact(rows)
     same = type(rows) is type(x)

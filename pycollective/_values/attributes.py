@@ -1,4 +1,4 @@
-"""The attributes of a container or an array, which its items alone do not give."""
+"""Reads and copies the attributes of a container or an array, which its items do not carry."""
 
 import contextlib
 import copy
@@ -21,7 +21,7 @@ def _slots(cls: type) -> list[tuple[str, MemberDescriptorType]]:
 
 
 def _is_own_namespace(x: Any) -> bool:
-    """As after `self.__dict__ = self`."""
+    """Is this dict its own attribute dict, as after `self.__dict__ = self`?"""
     return bool(type(x).__dictoffset__) and vars(x) is x
 
 
@@ -40,7 +40,7 @@ def has_any(x: Any) -> bool:
 
 
 def assign(x: Any, attributes: dict[str, Any]) -> Any:
-    """Returns `x`. It goes past the class's __setattr__, as pickle does."""
+    """Sets attributes on `x` and returns it. As pickle does, it bypasses __setattr__."""
     cls: type = type(x)
     slots = dict(_slots(cls))
     for name, value in attributes.items():

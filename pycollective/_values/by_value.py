@@ -1,4 +1,4 @@
-"""Pickling what has no name to go by, such as a lambda. It is imported on first use."""
+"""Pickles what cannot be imported by name, such as a lambda. It is loaded on first use."""
 
 import functools
 import io

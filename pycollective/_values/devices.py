@@ -38,13 +38,13 @@ def is_array(x: object) -> bool:
 
 
 def device_of(*candidates: Any) -> Any:
-    """That of the first one that is a device array, or else the current one."""
+    """Returns the device of the first array that is on one, or else the current device."""
     found = [x.device for x in candidates if is_array(x)]
     return found[0] if found else cupy().cuda.Device()
 
 
 def contiguous(x: Any) -> Any:
-    """`x`, or a copy on the current device. cupy.ascontiguousarray would give a 0-d one an axis."""
+    """Returns `x`, or a contiguous copy. cupy.ascontiguousarray would give a 0-d array an axis."""
     return x if x.flags.c_contiguous else x.copy(order="C")
 
 
@@ -74,14 +74,14 @@ class Span(NamedTuple):
 
 
 def apart(x: Any, result: Any, in_place: int | None) -> Any:
-    """`x`, copied if it overlaps `result`, unless that begins just `in_place` bytes into it."""
+    """Returns `x`, copied if it overlaps `result`, unless that starts `in_place` bytes into it."""
     a, b = x.data.ptr, result.data.ptr
     overlap = max(a, b) < min(a + x.nbytes, b + result.nbytes)
     return x.copy() if overlap and b - a != in_place else x
 
 
 def recv_buffer(out: Any, layout: ArrayLayout | DeviceHeader) -> Any:
-    """`out` if the result can be written straight into it, else a new array on this device."""
+    """Returns `out` if the result can be written straight into it, else a new device array."""
     fits = (
         is_array(out)
         and (out.dtype, out.shape) == (layout.dtype, layout.shape)
@@ -91,7 +91,7 @@ def recv_buffer(out: Any, layout: ArrayLayout | DeviceHeader) -> Any:
     return out if fits else cupy().empty(layout.shape, layout.dtype)
 
 
-class Lane:
+class StagingBuffers:
     """Two pinned buffers, so that the device copies one chunk while the host works on another."""
 
     def __init__(self, capacity: int) -> None:
@@ -147,13 +147,16 @@ class Lane:
             self._settle(turn)
 
 
-def lane(capacity: int) -> contextlib.closing[Lane]:
-    return contextlib.closing(Lane(capacity))
+def staging_buffers(capacity: int) -> contextlib.closing[StagingBuffers]:
+    return contextlib.closing(StagingBuffers(capacity))
 
 
 def following_caller(fn: Callable[[], T], values: list[Any]) -> Callable[[], T]:
-    """`fn` for another thread, where it follows the work that is queued now. CuPy's current device
-    and stream are per thread, so it takes this one's, or the device of an array in `values`."""
+    """Wraps `fn` to run on another thread, after the GPU work that this thread has queued.
+
+    CuPy's current device and stream are per thread, so it takes this one's, or the device of an
+    array in `values`.
+    """
     if "cupy" not in sys.modules:
         return fn
     try:
@@ -193,7 +196,7 @@ class DeviceArrays(libraries.Library):
     def to_host(self, x: Any) -> Array:
         array: Array = np.empty(x.shape, x.dtype)
         raw, starts = array.reshape(-1).view(np.uint8), range(0, x.nbytes, CHUNK_BYTES)
-        with x.device, lane(min(x.nbytes, CHUNK_BYTES)) as down:
+        with x.device, staging_buffers(min(x.nbytes, CHUNK_BYTES)) as down:
             chunks = down.downloads([Span.of(contiguous(x))], starts)
             for start, (chunk,) in zip(starts, chunks, strict=True):
                 raw[start : start + CHUNK_BYTES] = chunk
@@ -209,7 +212,7 @@ class DeviceArrays(libraries.Library):
         raw = np.ascontiguousarray(array, out.dtype).reshape(-1).view(np.uint8)
         with out.device:
             target = recv_buffer(out, self.layout(out))
-            with lane(min(raw.size, CHUNK_BYTES)) as up:
+            with staging_buffers(min(raw.size, CHUNK_BYTES)) as up:
                 for start in range(0, raw.size, CHUNK_BYTES):
                     chunk = raw[start : start + CHUNK_BYTES]
                     up.take()[: chunk.size] = chunk

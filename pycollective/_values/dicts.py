@@ -13,7 +13,7 @@ Dict = dict[Any, Any]
 
 
 def empty_like(x: Dict) -> Dict:
-    """Of the same type, with copies of its attributes."""
+    """Returns an empty dict of the same type, with copies of its attributes."""
     if type(x) is dict:
         return {}
     if type(x) is defaultdict:

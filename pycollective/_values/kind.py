@@ -10,7 +10,8 @@ from pycollective._values import subclasses
 
 
 class Kind:
-    """The base is the kind of all other values, which take only "first", "last" and functions."""
+    """Defines the ops and the splitting of one kind of value. This base class serves all other
+    values, which take only "first", "last" and functions."""
 
     label = ""
     ops: tuple[str, ...] = ()
@@ -24,23 +25,23 @@ class Kind:
             raise refusal(op, self.label or f"a {type(x).__name__}", self.ops, _hint(x))
 
     def describe(self, x: Any, op: str) -> Description:
-        """What the ranks must agree on, for the call's signature."""
+        """Returns what the ranks must agree on about `x`, for the call's signature."""
         return Form.NAMED, self.label
 
     def combine(self, a: Any, b: Any, op: str) -> Any:
-        """May change and return `a`. Here "mean" adds."""
+        """Returns op(a, b), and may change `a` to do so. Here "mean" adds."""
         raise AssertionError(f"{op} was not refused")
 
     def apply(self, x: Any, function: Callable[[Any], Any]) -> Any:
-        """`x` with `function` applied to its numbers and arrays. It may change `x`."""
+        """Returns `x` with `function` applied to its numbers and arrays. It may change `x`."""
         return function(x)
 
     def narrow(self, mean: Any, x: Any) -> Any:
-        """The mean, or our share of it, with halves wherever this rank's `x` had them."""
+        """Casts a mean back to 16-bit floats wherever this rank's `x` had those."""
         return mean
 
     def split(self, x: Any, size: int, counts: Any) -> list[Any]:
-        """Each rank's share. They may share memory with `x`."""
+        """Returns each rank's share of `x`. They may share memory with it."""
         raise TypeError(
             f"{(self.label or f'a {type(x).__name__}').replace('a', 'A', 1)} cannot be split among "
             f"ranks. Pass an array, a dict, a Sparse, or a list or tuple of {size} items."

@@ -1,5 +1,8 @@
-"""Other libraries' arrays, as NumPy sees them. A library is imported only when a peer sends one of
-its arrays: a program that holds one has imported it already."""
+"""Converts other libraries' arrays to and from NumPy's.
+
+A library is imported only when a peer sends one of its arrays: a program that holds one has
+imported it already.
+"""
 
 import functools
 import importlib
@@ -18,6 +21,8 @@ class ArrayLayout(NamedTuple):
 
 
 class Library:
+    """The conversions for one array library, such as torch or CuPy."""
+
     code: int  # on the wire; NumPy's is 0
 
     def claims(self, cls: type) -> bool:
@@ -31,15 +36,15 @@ class Library:
         raise NotImplementedError
 
     def to_host(self, x: Any) -> Array:
-        """A view if there can be one, and else a copy."""
+        """Returns a NumPy view of `x` if there can be one, and else a copy."""
         raise NotImplementedError
 
     def from_host(self, array: Array, like: Any = None) -> Any:
-        """Takes `array` over. The result is on the device of `like`, or else on the current one."""
+        """Converts `array`, perhaps sharing it, on the device of `like` or else the current one."""
         raise NotImplementedError
 
     def compact(self, view: Any) -> Any:
-        """`view` in a form whose pickle holds only its own elements."""
+        """Returns `view` in a form whose pickle holds only its own elements."""
         return view
 
     def check_out(self, out: Any) -> None:
@@ -83,12 +88,12 @@ def layout(x: Any) -> ArrayLayout | Array:
 
 
 def to_host(x: Any) -> Any:
-    """Any other value is left as it is."""
+    """Converts another library's array to NumPy's, and returns any other value as it is."""
     library = library_of(x)
     return x if library is None else library.to_host(x)
 
 
 def like(x: Any, array: Any) -> Any:
-    """A NumPy array of our own, in the library and on the device of `x`."""
+    """Converts a NumPy array of our own to the library and the device of `x`."""
     library = library_of(x)
     return array if library is None else library.from_host(array, x)

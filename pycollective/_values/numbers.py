@@ -60,7 +60,7 @@ register(NUMBERS)
 
 
 def before_mean(x: Any) -> Any:
-    """NumPy's integers would wrap as they add up, and halves overflow."""
+    """Widens a number for a mean: NumPy's integers would wrap, and 16-bit floats overflow."""
     if isinstance(x, np.ndarray | np.generic):
         return x.astype(arrays.working_dtype(x.dtype, "mean"), copy=False)
     return x

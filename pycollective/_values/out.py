@@ -1,4 +1,4 @@
-"""out=: checking it, and filling it where a result could not be written straight into it."""
+"""Checks `out=`, and fills it where a result could not be written straight into it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from pycollective._values.tuples import like
 
 
 def check(out: Any) -> None:
-    """What can be checked without knowing the result."""
+    """Raises for whatever is wrong with `out` that can be seen without the result."""
     if isinstance(out, tuple):
         for item in out:
             check(item)
@@ -32,7 +32,7 @@ def check(out: Any) -> None:
 
 
 def view(out: Any) -> Any:
-    """What the compiled core can write into: `out`, or a NumPy array over a tensor's memory."""
+    """Returns what the compiled core can write into: `out`, or a NumPy view of a tensor."""
     return out if devices.is_array(out) else libraries.to_host(out)
 
 
@@ -66,7 +66,7 @@ def _by_position(out: tuple[Any, ...], values: list[Any]) -> None:
 
 
 def fill(out: Any, value: Any) -> Any:
-    """The result to return. Where an item of a tuple is None, that is the value itself."""
+    """Copies `value` into `out`, and returns the call's result. None in a tuple keeps that item."""
     if out is None or out is value or type(value) is DeviceHeader:
         return value
     if isinstance(out, tuple):
@@ -88,7 +88,7 @@ def fill(out: Any, value: Any) -> Any:
 
 
 def joined(parts: Sequence[Any]) -> libraries.ArrayLayout:
-    """Of the ranks' arrays or layouts, joined on axis 0."""
+    """Returns the dtype and shape of the ranks' arrays when they are joined on axis 0."""
     first = parts[0]
     for rank, part in enumerate(parts):
         if (part.dtype, part.shape[1:]) != (first.dtype, first.shape[1:]):

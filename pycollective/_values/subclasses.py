@@ -1,4 +1,5 @@
-"""Which subclasses of an array are more than their elements, as one with units or a mask is."""
+"""Detects array subclasses that are more than their elements, such as those with units or a
+mask."""
 
 import functools
 import sys
@@ -21,7 +22,7 @@ _NUMBERS = {bool, int, float, complex, *np.sctypeDict.values()}
 
 @functools.lru_cache(maxsize=256)
 def _standard_base(cls: type) -> type:
-    """The nearest of NumPy's, torch's and CuPy's own classes that hold only elements."""
+    """Returns the nearest base class of NumPy, torch or CuPy that holds only elements."""
     standard: list[type] = [np.ndarray, np.memmap, np.matrix, np.recarray]
     if torch := sys.modules.get("torch"):
         standard += [torch.Tensor, torch.nn.Parameter]
@@ -42,13 +43,13 @@ def _adds_meaning(cls: type) -> bool:
 
 
 def carries_meaning(x: Any) -> bool:
-    """For an array of any library. What is not an array is its own standard base."""
+    """Is `x` an array of any library whose class or attributes add to its elements?"""
     cls: type = type(x)
     return _standard_base(cls) is not cls and (_adds_meaning(cls) or attributes.has_any(x))
 
 
 def hint(x: Any) -> str:
-    """How to get at the bare elements, or "" if `x` is not known to be more than those."""
+    """Returns advice on getting the bare elements, or "" if `x` has nothing more."""
     if isinstance(x, np.ma.MaskedArray):
         return " Pass x.filled(value), to say what masked elements count as."
     if hasattr(type(x), "unit") or hasattr(type(x), "units") or "units" in attributes.of(x):
@@ -62,7 +63,7 @@ def _loss(x: Any, needs: str, how: str) -> TypeError:
 
 
 def require_bare(x: Any, needs: str) -> None:
-    """`needs` names what would keep only the elements of `x`."""
+    """Raises if `x` carries meaning. `needs` names what would keep only its elements."""
     if carries_meaning(x):
         raise _loss(x, needs, hint(x))
 

@@ -10,7 +10,7 @@ from pycollective._values import attributes, kind
 
 
 def like(x: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
-    """A subclass stays one, with its attributes."""
+    """Makes a tuple of the items, of the same subclass and with the same attributes."""
     cls, plain = type(x), tuple(items)
     if cls is tuple:
         return plain
@@ -27,7 +27,7 @@ def like(x: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def leaves(x: Any, out: Any = None) -> Iterator[tuple[Any, Any]]:
-    """What nested tuples hold, in order, each with its part of `out`."""
+    """Yields what nested tuples hold, in order, each with its part of `out`."""
     if not isinstance(x, tuple):
         yield x, out
         return

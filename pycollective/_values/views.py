@@ -1,4 +1,4 @@
-"""A short cut for reducing a tensor, or a flat tuple with some: the compiled path takes views."""
+"""Lets the compiled core reduce a tensor, or a flat tuple with some, through NumPy views."""
 
 from typing import Any
 
@@ -20,8 +20,8 @@ def _views(x: Any, out: Any) -> tuple[Any, Any]:
 
 
 def take(x: Any, out: Any) -> tuple[Any, Any] | None:
-    """`x` and `out` with NumPy's views for tensors. None leaves the call to the long way, which
-    also says what is wrong with it."""
+    """Returns `x` and `out` with views in place of tensors; or None for the general path, which
+    also says what is wrong."""
     try:
         if type(x) is not tuple:
             return _views(x, out) if libraries.library_of(x) is TENSORS else None
@@ -35,7 +35,7 @@ def take(x: Any, out: Any) -> tuple[Any, Any] | None:
 
 
 def restore(result: Any, x: Any, out: Any) -> Any:
-    """What the call returns, given what it returned for the views."""
+    """Converts the result of reducing the views back to tensors."""
     if result is None:
         return None
     if type(x) is not tuple:

@@ -37,9 +37,10 @@ def test_reductions(comm, op, oracle):
     assert np.array_equal(comm.scan(x, op), oracle(values[: comm.rank + 1], axis=0))
     assert np.array_equal(x, values[comm.rank])
     for out in (y, x):
+        y[:] = -1
+        before = out.copy()
         comm.reduce(x, op, root=root, out=out)
-        assert np.array_equal(out, expected if comm.rank == root else out)
-    assert comm.rank == root or np.array_equal(x, values[comm.rank])
+        assert np.array_equal(out, expected if comm.rank == root else before)
     x[:] = values[comm.rank]
     assert comm.allreduce(x, op, out=x) is x and np.array_equal(x, expected)
     x[:] = values[comm.rank]

@@ -1,4 +1,4 @@
-"""Reducing a device array by element: by NCCL, or else chunk by chunk on the host."""
+"""Reduces a GPU array by element: by NCCL, or else chunk by chunk on the host."""
 
 import itertools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from pycollective._values.out import check_fit, fill
 def prepare(
     context: Context, call: Call, x: Any, out: Any, starts: list[int] | None = None
 ) -> Callable[[], Any]:
-    """`starts` is for reduce_scatter, and has each rank's first row and then the end."""
+    """Returns a function that makes the call. `starts` has reduce_scatter's row boundaries."""
     shape, shares, rank = x.shape, None, context.engine.rank
     if starts is not None:
         shape = (starts[rank + 1] - starts[rank], *x.shape[1:])
@@ -90,7 +90,10 @@ def _by_host(context: Context, call: Call, x: Any, result: Any, shares: list[int
     step = devices.CHUNK_BYTES // dtype.itemsize
     starts = range(0, max(x.nbytes, 1), step * x.itemsize)  # an empty one must still be compared
     room, done = min(step, x.size), 0
-    with devices.lane(room * x.itemsize) as down, devices.lane(room * dtype.itemsize) as up:
+    with (
+        devices.staging_buffers(room * x.itemsize) as down,
+        devices.staging_buffers(room * dtype.itemsize) as up,
+    ):
         for start, (raw,) in zip(starts, down.downloads([Span.of(x)], starts), strict=True):
             chunk, first = raw.view(x.dtype), start // x.itemsize
             count, cuts = chunk.size, None

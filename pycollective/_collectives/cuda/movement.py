@@ -23,7 +23,7 @@ _A_GPU_ARRAY = Form.NAMED, "a GPU array"
 
 
 def move(comm: Any, call: Call, x: Any, counts: Any, out: Any) -> Any:
-    """Any of the four, for any value, once its options are checked."""
+    """Broadcasts, scatters or gathers any value, on a GPU or not, once its options are checked."""
     is_bare = devices.is_array(x) and not subclasses.carries_meaning(x)
     if is_bare and call.collective in ("gather", "allgather"):
         return _gather(comm, call, x, out)
@@ -45,7 +45,7 @@ def _size(header: DeviceHeader) -> int:
 
 @contextlib.contextmanager
 def _committed(comm: Any) -> Iterator[None]:
-    """Once the headers are out the other ranks count on this one, between its calls too."""
+    """Fails the communicator on any error: after the headers, other ranks wait for this one."""
     try:
         yield
     except BaseException as error:
@@ -54,7 +54,7 @@ def _committed(comm: Any) -> Iterator[None]:
 
 
 def _by_nccl(comm: Any, call: Call, steps: list[nccl.Step]) -> bool:
-    """False if the data has yet to be moved. The steps lack the type, which follows the count."""
+    """Moves the data by NCCL, or returns False. It adds the type after each step's count."""
     transport: nccl.Nccl = comm._context.nccl
 
     def run() -> bool:
@@ -76,7 +76,7 @@ def _options(call: Call) -> dict[str, Any]:
 def finish(
     comm: Any, call: Call, header: DeviceHeader, x: Any, shares: list[Any] | None, out: Any
 ) -> Any:
-    """The rest of a broadcast or a scatter. `shares` are the root's."""
+    """Moves the data of a broadcast or a scatter, after its header. `shares` are the root's."""
     scatters = call.collective == "scatter"
     with _committed(comm), devices.device_of(*((x,) if shares else (out, x))):
         result, sources = devices.recv_buffer(out, header), []
@@ -101,7 +101,7 @@ def _spread_by_host(comm: Any, call: Call, sources: list[Span], target: Span, lo
     scatters = call.collective == "scatter"
     step = max(devices.CHUNK_BYTES // (comm.size if scatters else 1), 1)
     starts, room = range(0, longest, step), min(step, longest)
-    with devices.lane(room * len(sources)) as down, devices.lane(room) as up:
+    with devices.staging_buffers(room * len(sources)) as down, devices.staging_buffers(room) as up:
         for start, parts in zip(starts, down.downloads(sources, starts), strict=True):
             own = target.part(start, step)
             if scatters:
@@ -160,7 +160,7 @@ def _gather_by_host(comm: Any, call: Call, source: Span, targets: list[Span], lo
     step = max(devices.CHUNK_BYTES // comm.size, 1)
     starts, room = range(0, longest, step), min(step, longest)
     collective = getattr(comm, call.collective)
-    with devices.lane(room) as down, devices.lane(room * len(targets)) as up:
+    with devices.staging_buffers(room) as down, devices.staging_buffers(room * len(targets)) as up:
         for start, (chunk,) in zip(starts, down.downloads([source], starts), strict=True):
             parts = [target.part(start, step) for target in targets]
             offsets = [0, *itertools.accumulate(part.size for part in parts)]

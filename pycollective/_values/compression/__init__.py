@@ -1,1 +1,1 @@
-"""What compress= does to data on its way."""
+"""Compresses data on the wire, for compress=."""

@@ -37,7 +37,7 @@ def reduce(
     starts: list[int],
     out: Floats | None,
 ) -> None:
-    """Rank i owns values[starts[i]:starts[i + 1]]. `out` may be `values`."""
+    """Sums with rounding. Rank i owns values[starts[i]:starts[i + 1]]. `out` may be `values`."""
     rank, size, restore = engine.rank, engine.size, _core.simd_kernels.restore_values
     group = _core.simd_kernels.SCALE_GROUP
     step = max(min(SLICE_VALUES, PASS_VALUES // size) // group, 1) * group
