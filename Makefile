@@ -5,7 +5,7 @@ VENV := .venv
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo test test-all lint sanitize bench bench-network install clean
+.PHONY: demo test test-all lint docs sanitize bench bench-network install clean
 
 demo: install
 	$(VENV)/bin/mpirun -np $(RANKS) $(VENV)/bin/python examples/train.py $(DATA)
@@ -21,6 +21,11 @@ lint: install $(VENV)/.linters
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# The manual as a site, in build/docs. Any warning, broken link or missing anchor fails it.
+docs: install $(VENV)/.sphinx
+	rm -rf build/docs
+	$(VENV)/bin/sphinx-build --quiet --fail-on-warning docs build/docs
 
 # The suite on a copy that is built with the address and undefined-behaviour sanitizers (gcc).
 sanitize: install
@@ -63,6 +68,11 @@ $(VENV)/.systems: $(VENV)/.installed
 
 $(VENV)/.linters: | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet 'ruff==0.17.*' 'mypy==2.5.*'
+	touch $@
+
+# These need Python 3.11 or later.
+$(VENV)/.sphinx: | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet 'sphinx==9.0.*' 'myst-parser==5.2.*' 'furo==2025.12.*'
 	touch $@
 
 clean:

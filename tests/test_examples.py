@@ -68,10 +68,19 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if blocks(page)]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if blocks(page) and page.name != "tutorial.md"  # test_tutorial.py runs that one
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page)))
     run([*launcher("mpirun", 2), "page.py"], cwd=tmp_path)
+
+
+def test_the_manual_lists_every_example():
+    listed = re.findall(r"\(\.\./examples/(.+?)\)", (ROOT / "docs" / "examples.md").read_text())
+    assert sorted(listed) == sorted(path.name for path in EXAMPLES.glob("*.py"))
