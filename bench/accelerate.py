@@ -1,4 +1,4 @@
-"""pycollective.mpi.accelerate beside bare mpi4py, in the same run.
+"""Times pycollective.mpi.accelerate against bare mpi4py, in the same run.
 
     mpirun -np 2 python bench/accelerate.py [--all]
 
@@ -23,7 +23,7 @@ bare = MPI.COMM_WORLD
 ours = accelerate(bare)
 rank, size = bare.rank, bare.size
 
-# Each takes x, a result y like it, and `whole`, which has such a block for each rank.
+# Each call takes an input x, an output y of the same size, and `whole`, of that size for each rank.
 BUFFER_CALLS = {
     "Allreduce": lambda c, x, y, whole: c.Allreduce(x, y),
     "Allreduce in place": lambda c, x, y, whole: c.Allreduce(MPI.IN_PLACE, x),
@@ -52,8 +52,11 @@ OBJECTS = {"a float": 1.5, "1,000 ints": list(range(1000)), "1 MiB array": np.on
 
 
 def seconds(call, comm, arguments, repeats, written):
-    """The slowest rank's time for one call. A buffer that is never written would stay in the
-    peer's cache, so large ones are filled between calls, off the clock."""
+    """Returns the slowest rank's time for one call.
+
+    A buffer that is never written would stay in the other rank's cache, so large ones are filled
+    between calls, outside the timing.
+    """
     clock, total = time.perf_counter, 0.0
     bare.Barrier()
     for _ in range(repeats if written else 1):
@@ -67,7 +70,7 @@ def seconds(call, comm, arguments, repeats, written):
 
 
 def compare(call, arguments, written=()):
-    """mpi4py's time and ours, in µs."""
+    """Returns mpi4py's time and ours, in µs."""
     seconds(call, ours, arguments, 3, written)
     repeats = 3 + int(ROUND_SECONDS / seconds(call, bare, arguments, 3, written))
     rounds = [

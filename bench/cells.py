@@ -1,8 +1,9 @@
-"""What the ranks of the array benchmarks run: cells, each a race between us and a peer.
+"""The program that each rank of the array benchmarks runs. It times pycollective against a peer.
 
     cells.py PEER TRANSPORT CELL...
 
-A cell is KIND:BYTES. Rank 0 prints a line of JSON for each. The method is the bench command's.
+A peer is another library. A cell is one measurement, written KIND:BYTES, and rank 0 prints a line
+of JSON for each. The method is that of `pycollective bench`.
 """
 
 import json
@@ -27,7 +28,7 @@ GLOO = {
     "fresh": "out = x.copy(); dist.all_reduce(from_numpy(out))",
 }
 
-# Ours and mpi4py's, on a value made of the case's array. They leave the array's part in `out`.
+# Our statement and mpi4py's for each kind of value. Both leave the part to be checked in `out`.
 OTHER_VALUES = {
     "fresh": ("out = comm.allreduce(x)", "out = empty(len(x)); world.Allreduce(x, out)"),
     "float": ("out = comm.allreduce(value)", "out = world.allreduce(value)"),
@@ -81,8 +82,11 @@ class Mpi:
 
 
 def compressed(comm, kind, size):
-    """The sums are exact, in any order and in bfloat16. Random values have random bits throughout,
-    and are added as integers."""
+    """Returns an allreduce with compression and one without, to be timed.
+
+    The values are chosen so that their sums are exact, in any order and in bfloat16. Random values
+    have random bits throughout, and are added as integers.
+    """
 
     def pattern(rank):
         rng, count = np.random.default_rng(rank), size // 8
@@ -103,7 +107,10 @@ def compressed(comm, kind, size):
 
 
 def overlapped(comm, case):
-    """The computation is a loop of Python that holds the GIL, as long as the allreduce."""
+    """Returns an allreduce, a computation, and the two overlapped, to be timed.
+
+    The computation is a Python loop that holds the GIL, and takes as long as the allreduce.
+    """
 
     def compute(steps):
         for _ in range(steps):
@@ -121,8 +128,12 @@ def overlapped(comm, case):
 
 
 def contenders(comm, peer, kind, size):
-    """`kind` is a collective; one of OTHER_VALUES; "shared", for comm.empty's arrays; or one that
-    has other rivals than the peer: "forced.COLLECTIVE", "overlap", or a compression."""
+    """Returns the statements to time for one cell, by name.
+
+    `kind` is a collective, a key of OTHER_VALUES, or "shared" for comm.empty's arrays; those are
+    compared with the peer. "forced.COLLECTIVE", "overlap" and the compressions are compared with
+    other calls of our own.
+    """
     if kind in ("lz4-zeros", "lz4-random", "bfloat16"):
         return compressed(comm, kind, size)
     name = kind.removeprefix("forced.")

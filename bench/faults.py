@@ -1,4 +1,4 @@
-"""Seeded faults: one rank is killed, stops, raises, exits or disagrees, at a random moment.
+"""Injects seeded faults: one rank is killed, stops, raises, exits or disagrees at a random time.
 
     python bench/faults.py [--trials 500] [--seed 0]
 
@@ -37,7 +37,7 @@ def plan(seed):
 
 
 def checked_call(comm, rng, wrong=False):
-    """Raises AssertionError on a wrong result."""
+    """Makes one random collective call, and raises AssertionError if its result is wrong."""
     name = rng.choice(
         ["allreduce", "reduce", "broadcast", "reduce_scatter", "allgather", "gather", "scatter"]
     )
@@ -101,7 +101,7 @@ def one_rank(seed):
 
 
 def trial(seed):
-    """What went wrong, or None; and the seconds until the last survivor had raised."""
+    """Runs one job. Returns what went wrong or None, and the seconds until all survivors raised."""
     size, _, fault, victim = plan(seed)
     command = [
         sys.executable,
@@ -132,7 +132,10 @@ def trial(seed):
 
 
 def leftovers(folder):
-    """Sockets and segments have no names, so they cannot outlive the processes."""
+    """Returns the processes and files that a trial left behind.
+
+    Sockets and shared memory have no names, so they cannot outlive the processes.
+    """
     processes = psutil.process_iter(["environ"])
     ours = [one for one in processes if (one.info["environ"] or {}).get("TMPDIR") == folder]
     return [*ours, *os.listdir(folder), *glob.glob("/dev/shm/*pycollective*")]

@@ -1,9 +1,10 @@
-"""One host: against MPICH, Open MPI, Intel MPI and Gloo. It rewrites docs/performance.md's tables.
+"""Times the collectives on one host against MPICH, Open MPI, Intel MPI and Gloo.
 
     python bench/host.py
 
-We race each peer on that peer's own ranks, so a ratio never spans two runs. A cell's best peer is
-the one against which our ratio is lowest. The status is 1 if a target is missed.
+Each of those peers is timed beside pycollective on the peer's own ranks, so a ratio never spans two
+runs. The best peer for a collective and size is the one against which our ratio is lowest. The
+script rewrites docs/performance.md's tables, and exits with status 1 if a target is missed.
 """
 
 import statistics
@@ -27,7 +28,7 @@ def ratio(row):
 
 
 def measure():
-    """Rows, with a label for their line of the table."""
+    """Yields a row of timings for each peer and cell, labelled with its line of the table."""
     two_cores = ",".join(map(str, cores.affinity()[:2]))
     for peer in peers.available():
         runs = [(None, peers.race(peer, 2, "shm", [*COLLECTIVES, "shared", "fresh"], SIZES))]
@@ -42,7 +43,7 @@ def measure():
 
 
 def against_best(rows, label):
-    """By size."""
+    """Returns, for each size in one line of the table, the row of the best peer."""
     rows = [row for row in rows if row["label"] == label]
     sizes = sorted({row["bytes"] for row in rows})
     return {n: min((row for row in rows if row["bytes"] == n), key=ratio) for n in sizes}
@@ -115,6 +116,6 @@ def plot(rows):
 if __name__ == "__main__":
     rows = list(measure())
     targets = judge(rows)
-    publish("performance.md", "host", "\n\n".join([*tables(rows), targets.summary()]))
+    publish("performance.md", "host", "\n\n".join(tables(rows)))
     plot(rows)
     targets.finish()

@@ -1,9 +1,10 @@
-"""How the time and the sockets to join grow with the ranks. It rewrites a table of docs/network.md.
+"""Measures the time and the sockets that joining a job takes, as the number of ranks grows.
 
     python bench/joining.py
 
 The ranks are running already, and join a second job over TCP on loopback. With few cores the time
 on the clock is the sum of all their work, so a rank's own CPU time is what shows the growth.
+The script rewrites a table of docs/network.md.
 """
 
 import math
@@ -29,7 +30,7 @@ def join(world, port):
     ) as comm:
         comm.allreduce(1)
         times = [time.process_time(), time.perf_counter()]
-        time.sleep(2)  # for the connections that only served to join to be closed
+        time.sleep(2)  # lets the connections that only served to join close
         after = [process.num_fds(), *times]
         time.sleep(1)
         world.barrier()
@@ -41,7 +42,7 @@ if __name__ == "__main__":
     for ranks in RANKS:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
-        # On shared memory the outer barrier would open sockets too, all to its latest rank.
+        # On shared memory the outer barrier would open sockets too, all to the last rank to arrive.
         sockets, cpu, clock = np.transpose(pc.run(join, ranks, args=(port,), transport="tcp"))
         times = map(figure, np.array([cpu[1:].mean(), cpu[0], clock.max()]) * 1e3)
         columns.append([f"{sockets.mean():.0f}", f"{sockets.max():.0f}", *times])
@@ -50,5 +51,5 @@ if __name__ == "__main__":
         )
     labels = ["sockets a rank, mean", "most", "CPU ms a rank, mean", "rank 0's", "ms on the clock"]
     lines = [[label, *row] for label, row in zip(labels, zip(*columns, strict=True), strict=True)]
-    publish("network.md", "joining", f"{table(['ranks', *RANKS], lines)}\n\n{targets.summary()}")
+    publish("network.md", "joining", table(["ranks", *RANKS], lines))
     targets.finish()

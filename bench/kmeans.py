@@ -1,4 +1,4 @@
-"""k-means on Fashion-MNIST: beside scikit-learn in the same run, and with one slow rank.
+"""Times k-means on Fashion-MNIST, against scikit-learn in the same run and with one slow rank.
 
 python bench/kmeans.py [speed] [balance]
 
@@ -62,7 +62,7 @@ def speed(folder):
 
 @contextlib.contextmanager
 def rivals(count):
-    """Busy processes, on this one's core."""
+    """Runs `count` busy processes on this process's core while the block lasts."""
     with contextlib.ExitStack() as stack:
         for _ in range(count):
             rival = subprocess.Popen([sys.executable, "-c", SPIN], stdout=subprocess.PIPE)

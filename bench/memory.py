@@ -1,4 +1,4 @@
-"""The extra memory of an allreduce in place.
+"""Measures the extra memory that an allreduce in place takes.
 
 python bench/memory.py
 """

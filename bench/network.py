@@ -1,8 +1,8 @@
-"""ytk-mp4j's experiment, at 1 Gbit between namespaces. It rewrites docs/network.md's tables.
+"""Repeats ytk-mp4j's published experiment, at 1 Gbit between network namespaces.
 
     python bench/network.py    # as root, with iproute2
 
-The status is 1 if a target is missed.
+It rewrites docs/network.md's tables. The exit status is 1 if a target is missed.
 """
 
 import peers
@@ -22,7 +22,7 @@ COLLECTIVES = [
     "allreduce",
 ]
 
-# Milliseconds by hosts, as its authors published them for real 1 GbE hosts.
+# ytk-mp4j's milliseconds by number of hosts, as its authors published them for real 1 GbE hosts.
 YTK_MP4J = {
     2: [397, 355, 445, 447, 850, 840, 955],
     4: [538, 534, 630, 618, 1149, 1237, 1230],
@@ -32,7 +32,7 @@ YTK_MP4J = {
 
 
 def collectives(machines, targets):
-    """Milliseconds by hosts and contender."""
+    """Returns the milliseconds for each number of hosts and each library."""
     results, errors = {}, []
     for hosts, published in YTK_MP4J.items():
         rows = shaped.race(machines[:hosts], "Gloo", COLLECTIVES)
@@ -104,7 +104,7 @@ def features(machines, targets):
         ]
     ]
     text = table(["allreduce of 80 MB on 2 hosts", "ms", "plain, ms", "ratio"], lines)
-    publish("network.md", "features", f"{text}\n\n{targets.summary()}")
+    publish("network.md", "features", text)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Installing the other libraries, and starting ranks that can use one of them.
+"""Installs the peers, the libraries that we compare with, and starts ranks that can use one.
 
 Each MPI is a wheel with its own mpirun, so it gets a virtual environment under build/peers, which
 sees this one's packages too.
@@ -18,7 +18,7 @@ TORCH = "torch==2.13.0"
 
 
 def available():
-    """Intel MPI is for x86-64 Linux alone."""
+    """Returns the peers that run on this machine. Intel MPI needs x86-64 Linux."""
     intel = sys.platform == "linux" and platform.machine() == "x86_64"
     return [name for name in (*WHEELS, "Gloo") if intel or name != "Intel MPI"]
 
@@ -28,7 +28,7 @@ def _pip(python, *packages):
 
 
 def install(name):
-    """The folder of its python and mpirun."""
+    """Installs an MPI if need be, and returns the folder that has its python and mpirun."""
     if name == "Gloo":
         if subprocess.run([sys.executable, "-c", "import torch"], capture_output=True).returncode:
             _pip(sys.executable, TORCH)
@@ -43,8 +43,10 @@ def install(name):
 
 
 def command(name, ranks, tcp=False):
-    """The start of a command that runs a script, and its environment. With `tcp`, Open MPI uses
-    loopback in place of shared memory."""
+    """Returns the start of a command that runs a script on a peer's ranks, and its environment.
+
+    With `tcp`, Open MPI uses loopback in place of shared memory.
+    """
     programs = install(name)
     env = {**os.environ, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     env |= {
@@ -53,7 +55,7 @@ def command(name, ranks, tcp=False):
     }
     if name == "Gloo":
         return [sys.executable, "-m", "pycollective", "run", "-n", str(ranks)], env
-    options = ["-bind-to", "core"] if name == "MPICH" and ranks == 2 else []  # as the others do
+    options = ["-bind-to", "core"] if name == "MPICH" and ranks == 2 else []  # the others' default
     if name == "Intel MPI":
         env |= {"I_MPI_ROOT": str(programs.parent), "I_MPI_FABRICS": "shm"}
     if name == "Open MPI":
@@ -66,7 +68,7 @@ def command(name, ranks, tcp=False):
 
 
 def race(name, ranks, transport, kinds, sizes, **settings):
-    """The rows of cells.py on this host. A `name` of None runs no peer."""
+    """Runs cells.py on this host, and returns its rows. A `name` of None runs no peer."""
     start, env = command(name or "MPICH", ranks, transport == "tcp")
     cells = [f"{kind}:{size}" for kind in kinds for size in sizes]
     print(f"{name or 'alone'}, {ranks} ranks, {transport}: {', '.join(kinds)}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Where the benchmarks' results go: verdicts on targets, and tables in the docs."""
+"""Prints the benchmarks' verdicts on their targets, and writes their tables into the docs."""
 
 import re
 import sys
@@ -8,6 +8,8 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
 class Targets:
+    """Compares figures with their targets, and prints a verdict for each."""
+
     def __init__(self):
         self.missed = []
 
@@ -22,23 +24,21 @@ class Targets:
     def at_most(self, what, figure, limit):
         self._judge(figure <= limit, what, figure, f"at most {limit}")
 
-    def summary(self):
-        if not self.missed:
-            return "This run met all of its targets."
-        return "This run missed these targets:\n\n" + "\n".join(f"- {one}" for one in self.missed)
-
     def finish(self):
+        """Prints the missed targets again, and exits with status 1 if there are any."""
+        for one in self.missed:
+            print(f"MISSED {one}")
         sys.exit(bool(self.missed))
 
 
 def table(header, rows):
-    """Markdown, with the figures to the right."""
+    """Returns a Markdown table, with the figures aligned to the right."""
     lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
 def figure(value):
-    """Three significant digits, or all whole ones."""
+    """Formats a number to about three significant digits, keeping all digits before the point."""
     return f"{value:,.{0 if value >= 99.5 else 1 if value >= 9.95 else 2}f}"
 
 

@@ -1,4 +1,4 @@
-"""The default algorithm against each forced one, and the prices that their times imply.
+"""Times the default algorithm against each forced one, and fits the cost model's prices.
 
     python bench/selection.py host       # shared memory, loopback and MPI
     python bench/selection.py network    # as root, with iproute2
@@ -28,7 +28,7 @@ FORCED = [f"forced.{name}" for name in COLLECTIVES]
 
 
 def on_host():
-    """(link, ranks, rows)"""
+    """Yields (kind of link, number of ranks, rows of timings) for each run on this host."""
     yield "shm", 2, peers.race(None, 2, "shm", FORCED, SIZES)
     yield "shm", 4, peers.race(None, 4, "shm", FORCED[:1], SIZES)
     for link in ("tcp", "mpi"):
@@ -52,8 +52,11 @@ def forced_times(rows):
 
 
 def fit(link, runs):
-    """gamma is the time of an add in cache. alpha and beta give the least relative error on 2
-    ranks, where each has a core. congestion is what is left to explain on more."""
+    """Returns the cost model's prices that best explain the measured times.
+
+    gamma is the time of an add in cache. alpha and beta give the least relative error on 2 ranks,
+    where each has a core. congestion is the factor that is left unexplained on more ranks.
+    """
     x = np.ones(SLICE_BYTES // 8)
     gamma = min(timeit.repeat(lambda: np.add(x, 1, out=x), number=100)) / 100 / SLICE_BYTES
     units = Prices(1, 0, 0), Prices(0, 1, 0), Prices(0, 0, gamma)
@@ -63,7 +66,7 @@ def fit(link, runs):
             for ranks, rows in runs
             for algorithm, size, seconds in forced_times(rows)
             if ranks == 2
-            and not (link == "network" and 1024 < size <= 1 << 20)  # the shaper's burst
+            and not (link == "network" and 1024 < size <= 1 << 20)  # a burst distorts these
         ]
     )
     prices = Prices(*nnls(terms[:, :2], 1 - terms[:, 2])[0], gamma)
@@ -103,7 +106,7 @@ def main(where):
         spread = (f"{f(ratios):.2f}" for f in (statistics.median, max))
         lines.append([f"{link}, {ranks} ranks", len(rows), *spread])
     text = table(["default's time over the best forced", "cells", "median", "worst"], lines)
-    publish("algorithms.md", where, f"{text}\n\n{targets.summary()}")
+    publish("algorithms.md", where, text)
     for link, runs in by_link.items():
         measured = ", ".join(f"{price:.2g}" for price in fit(link, runs))
         print(f'"{link}": Prices({measured}); shipped: {tuple(PRICES[link])}')

@@ -1,4 +1,4 @@
-"""The parameter server: the accuracy of SGD in each mode, and the cost of its calls.
+"""Measures the parameter server: the accuracy of SGD in each mode, and the time of its calls.
 
 python bench/server.py [accuracy] [calls] --a9a FOLDER
 
@@ -50,7 +50,7 @@ def accuracy(args):
 
 
 def rounds(comm, shape, count, staleness):
-    """Microseconds for a pull, a push and a clock; and for an allreduce of the same update."""
+    """Times a pull, a push and a clock, and an allreduce of the same update, in microseconds."""
     rng, repeats = np.random.default_rng(comm.rank), 50 if count is None and shape[0] > 1e5 else 500
     indices = None if count is None else rng.integers(shape[0], size=count)
     delta = np.ones((count or shape[0], *shape[1:]), np.float32)

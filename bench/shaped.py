@@ -1,4 +1,4 @@
-"""Hosts on a 1 Gbit network: namespaces on a bridge, each port shaped in both directions."""
+"""Simulates hosts on a 1 Gbit network: namespaces on a bridge, rate-limited in both directions."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from tests import hosts
 
 SHAPER = "root tbf rate 1gbit burst 256k latency 20ms"
 WHOLE_BYTES = 80_000_000
-BYTES_A_SECOND = 119.6e6  # what TCP carries of that, after its headers
+BYTES_A_SECOND = 119.6e6  # what TCP carries at 1 Gbit, after its headers
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def _run(placement, arguments, **settings):
 
 
 def race(placement, peer, kinds, sizes=(WHOLE_BYTES,), rounds=3):
-    """The rows of cells.py, which checks that no rank takes shared memory by mistake."""
+    """Returns the rows of cells.py, which checks that no rank uses shared memory by mistake."""
     transport = "tcp" if len(set(placement)) == len(placement) else "shm+tcp"
     print(f"{len(placement)} ranks, {transport}: {', '.join(kinds)}", file=sys.stderr)
     cells = [f"{kind}:{size}" for kind in kinds for size in sizes]
@@ -64,7 +64,7 @@ def race(placement, peer, kinds, sizes=(WHOLE_BYTES,), rounds=3):
 
 
 def floor(collective, hosts, size=WHOLE_BYTES):
-    """The seconds that the busiest link needs."""
+    """Returns the least possible time of a collective: the seconds that its busiest link needs."""
     others = (hosts - 1) / hosts
     share = {"allreduce": 2 * others, "broadcast": 1, "reduce": 1}.get(collective, others)
     return share * size / BYTES_A_SECOND

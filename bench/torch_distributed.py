@@ -1,4 +1,4 @@
-"""torch.distributed.all_reduce on the "pycollective" backend, beside Gloo in the same run.
+"""Times torch.distributed.all_reduce on the "pycollective" backend against Gloo in the same run.
 
 python bench/torch_distributed.py
 
@@ -21,7 +21,7 @@ ROUNDS, ROUND_SECONDS, TARGET = 5, 0.15, 3
 
 
 def timed(comm, group, x, calls):
-    """The slowest rank's seconds for one call. The tensor is written, untimed, before each."""
+    """Returns the slowest rank's seconds a call. The tensor is rewritten, untimed, before each."""
     seconds = 0.0
     for _ in range(calls):
         x.fill_(comm.rank + 1)

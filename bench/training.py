@@ -1,4 +1,4 @@
-"""The trainers and the reader, each beside scikit-learn in the same run.
+"""Measures the trainers and the reader, each against scikit-learn in the same run.
 
 python bench/training.py [optimum] [softmax] [sgd] [read] --a9a FOLDER
 
@@ -28,7 +28,7 @@ L2_OPTIMUM, L1_OPTIMUM, ACCURACY = 10528.5724, 10558.7234, 0.8498
 
 
 def timed(comm, work):
-    """The slowest rank's time, and the result."""
+    """Returns the slowest rank's time for a call, and the call's result."""
     if comm:
         comm.barrier()
     start = time.perf_counter()
@@ -133,7 +133,7 @@ def sgd(args):
 
 def read(args):
     def ours(comm, path):
-        reader = train.read_shard  # which imports SciPy
+        reader = train.read_shard  # imports SciPy before the timing starts
         seconds, data = timed(comm, lambda: reader(path, comm))
         return seconds, comm.allreduce((data.X.shape[0], data.X.nnz, float(data.X.sum())))
 

@@ -1,4 +1,4 @@
-"""Boosted trees beside LightGBM in the same run, both with default settings.
+"""Measures boosted trees against LightGBM in the same run, both with default settings.
 
 python bench/trees.py [a9a] [large] --a9a FOLDER
 
@@ -52,7 +52,7 @@ def a9a(args):
 
 
 def synthetic(rows=ROWS, seed=0):
-    """Noisy classes that depend on every column, and on products of pairs."""
+    """Returns rows with noisy classes that depend on every column, and on products of pairs."""
     rng = np.random.default_rng(seed)
     X = rng.standard_normal((rows, COLUMNS))
     signal = X @ np.cos(np.arange(COLUMNS)) / 3 + np.sin(2 * X[:, 0])

@@ -1,4 +1,4 @@
-"""Dicts, Sparse, numbers and compression on 2 ranks, against their targets.
+"""Measures dicts, Sparse, numbers and compression on 2 ranks, against their targets.
 
     mpirun -np 2 python bench/values.py
 
@@ -32,7 +32,7 @@ def report(case, figure, target, detail, at_most=False):
 
 
 def race(contenders, make_inputs):
-    """Seconds a call for each. The inputs are made outside the clock, and results freed there."""
+    """Returns each contender's seconds a call. Making inputs and freeing results are not timed."""
     rounds = {name: [] for name in contenders}
     for number in range(ROUNDS + 1):
         for name, function in contenders.items():

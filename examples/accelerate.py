@@ -1,4 +1,4 @@
-"""An mpi4py program, made faster by changing one line: conjugate gradients, with rows dealt out.
+"""Conjugate gradients in mpi4py, made faster by changing one line. Each rank holds some rows.
 
 mpirun -np 4 python examples/accelerate.py
 """

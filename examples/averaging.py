@@ -36,7 +36,7 @@ def gradients(params, X, y):
 
 
 def fit(every):
-    """The megabytes that this rank has sent, and the test accuracy, after each epoch."""
+    """Trains a network, and records this rank's megabytes sent and the test accuracy by epoch."""
     rng = np.random.default_rng(comm.rank)
     params = [rng.normal(0, 0.1, shape) for shape in ((64, 32), 32, (32, 10), 10)]
     averager = train.ParameterAverager(params, comm, every=every)  # all start from rank 0's

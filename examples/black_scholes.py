@@ -1,4 +1,4 @@
-"""Black-Scholes prices of ten million call options, each rank pricing its part of the book.
+"""Black-Scholes prices of ten million call options, each rank pricing its share of them.
 
 pycollective run -n 4 examples/black_scholes.py
 """
@@ -12,7 +12,7 @@ BLOCKS, BLOCK, RATE, VOLATILITY = 100, 100_000, 0.1, 0.2
 
 
 def read(block):
-    """Stands for reading one block of the book: spot prices, strikes, and years to expiry."""
+    """Simulates reading one block of options: spot prices, strikes, and years to expiry."""
     return np.random.default_rng(block).uniform(
         [[50], [50], [0.1]], [[150], [150], [5]], (3, BLOCK)
     )

@@ -14,7 +14,7 @@ ROWS = 200_000
 
 
 def read(rows):
-    """Stands for reading some rows of a file. No rank sees every shop, and some prices are lost."""
+    """Simulates reading rows of a file. No rank sees every shop, and some prices are missing."""
     n = np.r_[rows]
     price = np.where(n % 97, 10 + n * 7919 % 9000 / 100, np.nan)
     return pd.DataFrame({"shop": [f"shop {i}" for i in n // 5003], "units": n % 11, "price": price})

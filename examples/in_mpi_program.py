@@ -1,6 +1,7 @@
 """An ordinary mpi4py program that hands its reductions to pycollective.
 
-The ranks smooth a ring of numbers, swapping edges by MPI, until pycollective finds that it is flat.
+The ranks smooth a ring of numbers, exchanging their boundary values by MPI. A reduction by
+pycollective tells them when the ring is flat.
 
     mpirun -np 4 python examples/in_mpi_program.py
 """

@@ -18,7 +18,7 @@ LINES = 200_000
 
 
 def read(lines):
-    """Stands for reading some lines of the log."""
+    """Simulates reading some lines of the log."""
     return (f"GET /page/{n * n % 1009} {n * 7919 % 997 + n % 13}ms" for n in range(LINES)[lines])
 
 

@@ -17,7 +17,7 @@ M, K, N = 700, 1000, 900
 
 
 def read(matrix, rows, columns):
-    """Stands for reading one block of matrix 1 or 2."""
+    """Simulates reading one block of matrix 1 or 2."""
     return np.sin(matrix + np.outer(np.r_[rows] + 1, np.r_[columns] + 1))
 
 

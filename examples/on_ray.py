@@ -1,4 +1,4 @@
-"""Logistic regression on shards that lie in Ray's object store.
+"""Logistic regression on shards that are in Ray's object store.
 
 python examples/on_ray.py      (RAY_ADDRESS chooses a running cluster)
 """
@@ -27,7 +27,7 @@ def fit(comm, shards):
 ray.init()
 ranks = min(int(ray.cluster_resources()["CPU"]), 2)
 shards = [make_shard.remote(seed) for seed in range(ranks)]
-ray.wait(shards, num_returns=ranks, fetch_local=False)  # before the ranks take the CPUs
+ray.wait(shards, num_returns=ranks, fetch_local=False)  # before the ranks take every CPU
 model = pycollective.ray.run(fit, ranks, args=(shards,))[0]  # every rank returns the same model
 
 X, y = map(np.concatenate, zip(*ray.get(shards), strict=True))

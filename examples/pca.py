@@ -1,6 +1,6 @@
 """Principal components of a tall matrix whose rows are spread over the ranks.
 
-Each rank shrinks its rows to a small triangle by QR, and allreduce merges the triangles the same
+Each rank shrinks its rows to a small triangular matrix by QR, and allreduce merges those the same
 way. Unlike a sum of covariance matrices, that does not square the condition number.
 
 pycollective run -n 4 examples/pca.py
@@ -15,7 +15,7 @@ MIXING = np.random.default_rng(0).normal(size=(COLUMNS, COLUMNS))
 
 
 def read(blocks):
-    """Stands for reading some blocks of rows."""
+    """Simulates reading some blocks of rows."""
     rows = [np.random.default_rng([1, block]).normal(size=(BLOCK, COLUMNS)) for block in blocks]
     return np.reshape(rows, (-1, COLUMNS)) @ MIXING + 100
 

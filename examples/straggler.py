@@ -1,6 +1,6 @@
 """Loss against time when one rank is slow: parameter averaging, and a parameter server's modes.
 
-Every step takes a random while, and the last rank's take four times as long. Averaging and the
+Every step takes a random time, and the last rank's take four times as long. Averaging and the
 bulk-synchronous server wait for the slowest rank of each round; the stale-synchronous one only for
 a rank that falls far behind; and the asynchronous one for nobody.
 
@@ -60,7 +60,7 @@ def served(w, rng, staleness):
 
 
 def curve(fit, *args):
-    """The seconds so far, and the loss of the weights that this rank saw then."""
+    """Trains in one mode, and records the elapsed seconds and the loss of this rank's weights."""
     steps = fit(np.zeros((64, 10)), np.random.default_rng(comm.rank), *args)
     seen = [(time.perf_counter(), w) for w in steps]
     return np.array([(when - seen[0][0], loss(w)) for when, w in seen])
@@ -73,7 +73,7 @@ curves = {
     "asynchronous": curve(served, None),
 }
 
-if straggler:  # it is there from start to end
+if straggler:  # the slow rank draws the plot, since it trains from start to end
     figure = Figure(layout="constrained")
     axes = figure.subplots()
     for name, points in curves.items():

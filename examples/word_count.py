@@ -1,4 +1,4 @@
-"""The commonest words of a text file, each rank reading its own part of it.
+"""Counts the words of a text file, each rank reading its own part, and prints the commonest.
 
 pycollective run -n 4 examples/word_count.py [FILE]
 """
