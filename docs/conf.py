@@ -38,12 +38,14 @@ for base in reversed(pycollective.Communicator.__mro__):
             setattr(pycollective.Communicator, name, member)
 
 
-def skip_foreign(app, what, name, member, skip, options):
-    """Leaves out the members that a class inherits from Python or scikit-learn."""
+def skip_member(app, what, name, member, skip, options):
+    """Leaves out plain fields, which a class's docstring lists, and other libraries' members."""
+    if not (callable(member) or inspect.isdatadescriptor(member)):
+        return True
     source = getattr(member, "fget", None) or getattr(member, "__objclass__", member)
     module = getattr(source, "__module__", None) or ""
     return skip or module.partition(".")[0] in ("builtins", "sklearn")
 
 
 def setup(app):
-    app.connect("autodoc-skip-member", skip_foreign)
+    app.connect("autodoc-skip-member", skip_member)
