@@ -144,7 +144,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         file = Checkpoint(watch.checkpoint, comm, "k-means", self._settings())
         state = file.load((self.n_clusters, width), self.max_iter)
         if state and spread:
-            file.verify(state, spread.squares)
+            # Version 1 summed sparse rows' squares with an error in proportion to the mean's.
+            inexact = state.version == 1 and scipy.sparse.issparse(rows.X)
+            slack = 1e-14 * spread.weight * float(spread.mean @ spread.mean) * inexact
+            file.verify(state, spread.squares, slack)
+            state = state._replace(objective=spread.squares)
         for run in range(runs):
             if run or not state:
                 start = self._start(comm, points, lottery, (seed + run) % 2**32)

@@ -21,8 +21,10 @@ import pycollective as pc
 from pycollective.train._base.agreement import together
 from pycollective.train._base.arguments import Floats
 from pycollective.train._base.estimator import Classifier, Matrix, Outcome, Rows, Watch
+from pycollective.train._linear import version_1
 from pycollective.train._linear.columns import Columns, blocks
 from pycollective.train._optimize.lbfgs import MinimizeResult, solve
+from pycollective.train._storage.checkpoint import Checkpoint, State
 
 # In a column's spreads: rows that are nearer need no stages, and each stage lets them this much
 # farther out.
@@ -67,7 +69,8 @@ class _Fit:
         (self._l1, self._l2), self._intercept = penalties, intercept
         self.coef, self.offsets = start
         self.iterations = 0
-        self._first_norm: float | None = None
+        self._first_norm = 0.0  # of the gradient, where the first stage began
+        self._file = Checkpoint(watch.checkpoint, comm, "L-BFGS")
 
     def units(self, columns: Columns) -> tuple[Floats, Floats]:
         """The centres and scales of the solver's variables."""
@@ -93,12 +96,40 @@ class _Fit:
         ]
         return Columns.of(self._comm, self._X, np.concatenate([[], *slopes]))
 
+    def resume(self, rows: Rows, stages: list[Floats | None], max_iter: int) -> int:
+        """Loads the checkpoint, if there is one, and returns the stage to go on with."""
+        outputs, width = self.coef.shape
+        if not (saved := self._file.load((outputs, width + self._intercept), max_iter)):
+            return 0
+        x, stage = saved.x, min(int(saved.solver.get("stage", 0)), len(stages) - 1)
+        factors, self._first_norm = stages[stage], saved.solver["first_gradient_norm"]
+        if saved.version == 1:
+            x = version_1.original_weights(self._comm, rows, x, self._intercept, self._l2)
+            if len(stages) > 1:  # it had no stages, and its norm is in units that outliers set
+                factors, self._first_norm = None, 0.0
+        self.coef, self.offsets = x[:, :width], x[:, width:].sum(axis=1)
+        self.iterations = saved.iteration
+        loss = sum(part for _, part, _ in self._losses(self.coef, self.offsets, factors))
+        penalty = self._l1 * np.abs(self.coef).sum() + self._l2 * (self.coef**2).sum() / 2
+        own = float(loss + penalty * (self._comm.rank == 0))
+        self._file.verify(saved, self._comm.allreduce(own))
+        return stage
+
+    def _save(self, stage: int, result: MinimizeResult, last: bool = False) -> None:
+        x = np.column_stack([self.coef, self.offsets]) if self._intercept else self.coef
+        solver = {"first_gradient_norm": self._first_norm, "stage": stage}
+        self._file.save(State(x, self.iterations, result.fun, solver), last=last)
+
+    def _keep_first_norm(self, norm: float) -> float:
+        self._first_norm = self._first_norm or norm
+        return self._first_norm
+
     def run(
-        self, columns: Columns, max_iter: int, factors: Floats | None = None, last: bool = False
+        self, stage: int, columns: Columns, factors: Floats | None, max_iter: int
     ) -> MinimizeResult:
-        """`factors` multiply each row's scores. Only the `last` run has the checkpoint."""
+        """Runs L-BFGS in the units of `columns`, with each row's scores times its factor."""
         (centres, scales), (outputs, width) = self.units(columns), self.coef.shape
-        intercept, progress = self._intercept, self._watch.progress
+        intercept, progress, done = self._intercept, self._watch.progress, self.iterations
 
         def model(w: Floats) -> tuple[Floats, Floats]:
             coef = w[:, :width] / scales
@@ -113,31 +144,37 @@ class _Fit:
             gradient = (gradient - np.outer(sums, centres)) / scales
             return value, np.column_stack([gradient, sums]) if intercept else gradient
 
-        def report(state: MinimizeResult) -> None:
+        def adopt(result: MinimizeResult) -> None:
+            (self.coef, self.offsets), self.iterations = model(result.x), done + result.nit
+
+        def report(result: MinimizeResult) -> None:
+            if self._watch.checkpoint:
+                adopt(result)
+                self._save(stage, result)
             if progress:
-                progress(self.iterations + state.nit, state.fun)
+                progress(done + result.nit, result.fun)
 
         w0, lasso, ridge = np.zeros((3, outputs, width + intercept))
         lasso[:, :width], ridge[:, :width] = self._l1 / scales, self._l2 / scales**2
         w0[:, :width] = self.coef * scales
         w0[:, width:] = (self.offsets + self.coef @ centres)[:, None]
-        result, self._first_norm = solve(
+        result = solve(
             fun,
             w0,
             self._comm,
             lasso,
             ridge,
-            max_iter=max_iter,
+            max_iter=max_iter - done,
             tol=self._tol,
             callback=report,
-            checkpoint=self._watch.checkpoint if last else None,
-            first_norm=self._first_norm,
+            first_norm=self._keep_first_norm,
             trusted=True,
         )
         if not np.isfinite(result.fun):
             raise ValueError("The loss overflows float64. Rescale the labels or the weights.")
-        self.coef, self.offsets = model(result.x)
-        self.iterations += result.nit
+        adopt(result)
+        if done < max_iter:  # else the checkpoint stays at the stage where the iterations ran out
+            self._save(stage, result, last=True)
         return result
 
 
@@ -162,21 +199,21 @@ def fit_linear(
     fit = _Fit(comm, rows, loss, watch, start, (l1, l2), intercept, tol)
     columns = Columns.of(comm, X, rows.weights)
     bulk = columns.trimmed(comm, X, rows.weights)
+    stages: list[Floats | None] = [None]  # for each stage, the factors of the rows' scores
     if bulk is not columns:
         distances = bulk.distances(X, *fit.units(bulk)) * (rows.weights > 0)
         farthest = comm.allreduce(float(distances.max(initial=0)), "max")
         if farthest > FAR:
-            for stage in range(1, math.ceil(math.log(farthest, STAGE))):
-                reach = float(STAGE) ** stage
-                fit.run(bulk, max_iter - fit.iterations, reach / np.maximum(distances, reach))
-            fit.run(fit.felt_columns(), max_iter - fit.iterations)
+            limits = float(STAGE) ** np.arange(1, math.ceil(math.log(farthest, STAGE)))
+            stages = [*(limit / np.maximum(distances, limit) for limit in limits), None, None]
             columns = bulk
-    result = fit.run(columns, max_iter - fit.iterations, last=True)
-    return (
-        fit.coef,
-        fit.offsets,
-        Outcome(result.fun, fit.iterations, result.success, result.message),
-    )
+    for stage in range(fit.resume(rows, stages, max_iter), len(stages)):
+        units = fit.felt_columns() if stage == len(stages) - 2 else columns
+        result = fit.run(stage, units, stages[stage], max_iter)
+    message = result.message
+    if not result.success and fit.iterations >= max_iter:
+        message = f"It had not converged after max_iter={max_iter} iterations."
+    return fit.coef, fit.offsets, Outcome(result.fun, fit.iterations, result.success, message)
 
 
 def result_dtype(comm: pc.Communicator, X: Matrix) -> type:

@@ -28,6 +28,8 @@ from pycollective.train._sync.server import ParameterServer
 LEAST_AUTOMATIC_ROWS = 1000
 COOLING_STEPS, MOST_COOLING_EPOCHS = 5000, 50
 SPARSE_INTERCEPT_RATE = 0.01  # as in scikit-learn: it moves at every step, and a weight seldom
+# The least objective so far, the epochs in a row that gained less than tol, and the steps taken.
+FIRST_SOLVER_STATE = {"best": math.inf, "idle": 0, "steps": 0.0}
 
 
 class _Descent:
@@ -42,6 +44,7 @@ class _Descent:
         ratio = {"l1": 1.0, "elasticnet": model.l1_ratio}.get(model.penalty or "", 0.0)
         alpha = model.alpha if model.penalty else 0.0
         self._l1, self._l2 = alpha * ratio, alpha * (1 - ratio)
+        self._given = rows
         rows, self._units = standardised(comm, rows, bool(model.fit_intercept), self._l2)
         self._inverse_scales = 1 / self._units.scales if self._units else None
         self._rows = mixed(comm, rows, len(model.classes_))
@@ -54,8 +57,19 @@ class _Descent:
         """`w`, for the original columns."""
         return self._units.original(self.w) if self._units else self.w
 
-    def restore(self, model: Floats) -> None:
-        self.w[...] = self._units.standard(model) if self._units else model
+    def resume(self, comm: pc.Communicator, file: Checkpoint, saved: State) -> State:
+        """Takes the weights of a checkpoint, and returns the state to go on from."""
+        self.w[...] = self._units.standard(saved.x) if self._units else saved.x
+        if saved.version > 1 or self._rows is self._given:
+            file.verify(saved, self.objective(comm))
+            return saved
+        # Version 1 stepped through the rows as given, so its learning rate and its test of
+        # convergence start anew. Its weights may be far too large: the best multiple is taken.
+        file.verify(saved, self._objective(comm, self._given, saved.x, saved.x))
+        w, model, factors = self.w, self.model(), [*(0.25 ** np.arange(40)), 0.0]
+        objectives = [self._objective(comm, self._rows, w * f, model * f) for f in factors]
+        self.w *= factors[np.nanargmin(objectives)]
+        return State(self.model(), saved.iteration, self.objective(comm), FIRST_SOLVER_STATE)
 
     def run(self, which: NDArray[np.int64], rates: Floats) -> None:
         _, y, weights = self._rows
@@ -78,19 +92,23 @@ class _Descent:
 
     def objective(self, comm: pc.Communicator) -> float:
         """The mean loss plus the penalty, as a mean over the one-against-the-rest models."""
-        X, y, weights = self._rows
-        coef, loss = self.w[:, :-1], 0.0
+        return self._objective(comm, self._rows, self.w, self.model())
+
+    def _objective(self, comm: pc.Communicator, rows: Rows, w: Floats, model: Floats) -> float:
+        """The loss is that of `w` on `rows`, and the penalty is that of `model`."""
+        X, y, weights = rows
+        coef, loss = w[:, :-1], 0.0
         with np.errstate(all="ignore"):
             for which, block in blocks(X):
-                margins = block @ coef.T + self.w[:, -1]
+                margins = block @ coef.T + w[:, -1]
                 margins *= np.where(y[which, None] == self._positives, 1, -1)
                 losses = np.maximum(1 - margins, 0) if self._hinge else np.logaddexp(0, -margins)
                 loss += float((weights[which] @ losses).sum())
-            coef = self.model()[:, :-1]
+            coef = model[:, :-1]
             penalty = self._l1 * np.abs(coef).sum() + self._l2 * (coef**2).sum() / 2
         # The penalty is reduced too, so that no rank can differ from the others in the last bit.
-        loss, rows, penalty = comm.allreduce((loss, len(y), float(penalty) * (comm.rank == 0)))
-        return float(loss / rows + penalty) / len(coef)
+        loss, count, penalty = comm.allreduce((loss, len(y), float(penalty) * (comm.rank == 0)))
+        return float(loss / count + penalty) / len(coef)
 
 
 class SGDClassifier(LinearClassifier):
@@ -195,10 +213,9 @@ class SGDClassifier(LinearClassifier):
         seed = comm.broadcast(int(check_random_state(self.random_state).randint(2**31)))
 
         file = Checkpoint(watch.checkpoint, comm, "SGD", self._settings())
-        state = State(descent.w, 0, math.inf, {"best": math.inf, "idle": 0, "steps": 0.0})
+        state = State(descent.w, 0, math.inf, FIRST_SOLVER_STATE)
         if saved := file.load(descent.w.shape, self.max_iter):
-            descent.restore((state := saved).x)
-            file.verify(saved, descent.objective(comm))
+            state = descent.resume(comm, file, saved)
 
         def epoch(state: State, cooling: int = 0, cooled: int = 0) -> State:
             """With `cooling`, one of so many epochs, of which `cooled` are done."""

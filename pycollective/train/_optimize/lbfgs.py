@@ -69,7 +69,7 @@ def minimize(
     If the gradient does not fit the way that the loss changes, the result is no success.
     """
     limits: dict[str, Any] = {"history": history, "max_iter": max_iter, "tol": tol}
-    return solve(fun, x0, comm, l1, l2, **limits, callback=callback, checkpoint=checkpoint)[0]
+    return solve(fun, x0, comm, l1, l2, **limits, callback=callback, checkpoint=checkpoint)
 
 
 def solve(
@@ -83,12 +83,15 @@ def solve(
     max_iter: int,
     tol: float,
     callback: Callable[[MinimizeResult], object] | None,
-    checkpoint: PathLike | None,
-    first_norm: float | None = None,
+    checkpoint: PathLike | None = None,
+    first_norm: Callable[[float], float] = float,
     trusted: bool = False,
-) -> tuple[MinimizeResult, float]:
-    """`minimize`, with the gradient's norm that `tol` was a share of: `first_norm`, or else that at
-    x0. A `trusted` gradient is not checked."""
+) -> MinimizeResult:
+    """Runs `minimize`, with two more options for the estimators.
+
+    `first_norm` takes the gradient's norm at x0, and returns the norm that `tol` is relative to.
+    A `trusted` gradient is not checked against the loss.
+    """
     ranks = or_alone(comm)
 
     def check() -> tuple[Floats, Floats, Floats, Checkpoint, dict[str, Any]]:
@@ -115,16 +118,14 @@ def solve(
         point = problem.evaluate(ranks.scatter((saved.x if saved else start).reshape(-1)), None)
         if saved:
             file.verify(saved, point.value)
-        run = _Run(problem, point, saved, file, first_norm)
+        run = _Run(problem, point, saved, file, first_norm(point.gradient_norm))
         if not point.is_finite:
-            return run.result(
-                False, "The loss or its gradient is not finite at x0."
-            ), run.first_norm
+            return run.result(False, "The loss or its gradient is not finite at x0.")
         result = run.descend(max_iter, tol, callback)
         if result.success and not trusted:
             result = run.checked(result)
     run.save(last=True)
-    return result, run.first_norm
+    return result
 
 
 class _Run:
@@ -134,12 +135,11 @@ class _Run:
         point: Point,
         saved: State | None,
         file: Checkpoint,
-        first_norm: float | None,
+        first_norm: float,
     ) -> None:
         self._problem, self._point, self._file = problem, point, file
         self._iteration = saved.iteration if saved else 0
-        first_norm = first_norm or point.gradient_norm
-        self.first_norm: float = saved.solver["first_gradient_norm"] if saved else first_norm
+        self._first_norm: float = saved.solver["first_gradient_norm"] if saved else first_norm
         self._first_value, self._stalled = point.value, False
 
     def result(self, success: bool, message: str) -> MinimizeResult:
@@ -147,7 +147,7 @@ class _Run:
         return MinimizeResult(place(point.whole), point.value, self._iteration, success, message)
 
     def save(self, last: bool = False) -> None:
-        solver = {"first_gradient_norm": self.first_norm}
+        solver = {"first_gradient_norm": self._first_norm}
         state = State(self._point.whole, self._iteration, self._point.value, solver)
         self._file.save(state, last=last)
 
@@ -156,7 +156,7 @@ class _Run:
     ) -> MinimizeResult:
         history, result = self._problem.history, self.result
         history.advance(self._point.vectors, self._point.dots)
-        while (point := self._point).gradient_norm > tol * self.first_norm:
+        while (point := self._point).gradient_norm > tol * self._first_norm:
             if self._iteration >= max_iter:
                 return result(False, f"It had not converged after max_iter={max_iter} iterations.")
             trial, found = search(self._problem, point)
@@ -175,7 +175,7 @@ class _Run:
                     False, "The loss or its gradient is not finite at any point downhill."
                 )
             elif (
-                stalled and ROUNDING * abs(point.value) > 2 * point.gradient_norm > self.first_norm
+                stalled and ROUNDING * abs(point.value) > 2 * point.gradient_norm > self._first_norm
             ):
                 return result(False, "The objective has no minimum, or is too large to resolve.")
             elif stalled:

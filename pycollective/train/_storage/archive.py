@@ -46,6 +46,7 @@ def write(path: Path, kind: str, version: int, header: Mapping[str, Any], arrays
 
 
 def read(path: Path, kind: str, version: int) -> tuple[dict[str, Any], Arrays]:
+    """Returns the header and the arrays of a file of any format version from 1 to `version`."""
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as members:
@@ -56,9 +57,9 @@ def read(path: Path, kind: str, version: int) -> tuple[dict[str, Any], Arrays]:
             raise ValueError(f"{path} is not a pycollective {kind}, or it is damaged.") from None
     if found != f"pycollective {kind}":
         raise ValueError(f"{path} is a {found}, not a {kind}.")
-    if found_version != version:
+    if found_version not in range(1, version + 1):
         raise ValueError(
-            f"{path} has format version {found_version}, but this pycollective reads version "
-            f"{version}. Upgrade pycollective."
+            f"{path} has format version {found_version}, but this pycollective reads up to "
+            f"version {version}. Upgrade pycollective."
         )
     return header, arrays

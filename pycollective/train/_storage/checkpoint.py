@@ -1,4 +1,9 @@
-"""A run's progress on rank 0's disk. It holds nothing that depends on the number of ranks."""
+"""Saves a run's progress on rank 0's disk, in a form that does not depend on the number of ranks.
+
+Format versions 1 and 2 differ only for the linear models. In version 2, `x` is always for the
+original columns, L-BFGS records its stage, and the objective is that of the rows as the solver sees
+them, with outliers scaled down.
+"""
 
 import math
 import os
@@ -12,7 +17,7 @@ from pycollective.train._base.agreement import together
 from pycollective.train._base.arguments import Floats
 from pycollective.train._storage import archive
 
-VERSION = 1
+VERSION = 2
 # Every iteration is saved until that has taken this long, and from then on this share of the time.
 FREE_SECONDS = 1.0
 TIME_SHARE = 0.05
@@ -26,6 +31,7 @@ class State(NamedTuple):
     iteration: int
     objective: float  # at x: it tells whether the data and the penalties are still the same
     solver: dict[str, Any]  # whatever else the solver needs
+    version: int = VERSION  # of the file that it was read from
 
 
 class Checkpoint:
@@ -71,13 +77,14 @@ class Checkpoint:
                     f"The checkpoint {path} has {header['iteration']} iterations, which is more "
                     f"than max_iter={max_iter}. Raise that, or delete it to start anew."
                 )
-            return arrays["x"], header["iteration"], header["objective"], header["solver"]
+            return arrays["x"], *(header[name] for name in State._fields[1:])
 
         fields = self._comm.broadcast(together(self._comm, read))
         return None if fields is None else State(*fields)
 
-    def verify(self, state: State, objective: float) -> None:
-        if not math.isclose(state.objective, objective, rel_tol=1e-6, abs_tol=1e-12):
+    def verify(self, state: State, objective: float, slack: float = 0.0) -> None:
+        """Raises unless the saved objective matches `objective`, to within rounding or `slack`."""
+        if not math.isclose(state.objective, objective, rel_tol=1e-6, abs_tol=1e-12 + slack):
             raise self._foreign(
                 f"its objective was {state.objective:.9g}, and here the same weights give "
                 f"{objective:.9g}, so the data or the settings differ"
@@ -91,9 +98,13 @@ class Checkpoint:
             now = time.monotonic()
             affordable = self._spent < FREE_SECONDS + TIME_SHARE * (now - self._began)
             if self._comm.rank == 0 and (last or affordable):
-                header = {"method": self._method, **state._asdict()}
-                header["solver"] = {**state.solver, "settings": self._settings}
-                archive.write(path, "checkpoint", VERSION, header, {"x": header.pop("x")})
+                header = {
+                    "method": self._method,
+                    "iteration": state.iteration,
+                    "objective": state.objective,
+                    "solver": {**state.solver, "settings": self._settings},
+                }
+                archive.write(path, "checkpoint", VERSION, header, {"x": state.x})
                 self._spent += time.monotonic() - now
 
         together(self._comm, write)
