@@ -7,6 +7,10 @@ from libc.stdint cimport int32_t, int64_t
 import numpy as np
 
 
+cdef extern from *:
+    ctypedef double* unshared "double* restrict"
+
+
 def choose(const floating[:, ::1] products, const double[::1] offsets, int32_t[::1] labels):
     """Gives each row the first label with the least product + offset. Returns how many changed."""
     cdef Py_ssize_t i, k, best, changed = 0
@@ -113,3 +117,49 @@ def measure_sparse(
                 present += (values[j] - centre) * (values[j] - centre)
                 add_exactly(-centre * centre, &absent, &lost)
             out[i] = present + max(absent + lost, 0)
+
+
+def expand_sparse(
+    const floating[::1] values,
+    const int32_t[::1] columns,
+    const int64_t[::1] starts,
+    const double[::1] mean,
+    const double[:, ::1] directions,
+    double[::1] norms,
+    double[:, ::1] products,
+):
+    """In one pass over CSR rows, writes x·directions to `products`, and to `norms` the squared
+    distance from x to `mean` less that from 0."""
+    cdef Py_ssize_t i, j, k, count = products.shape[1]
+    cdef const double* direction
+    cdef unshared total
+    cdef double value, norm
+    with nogil:
+        for i in range(products.shape[0]):
+            total, norm = &products[i, 0], 0
+            for k in range(count):
+                total[k] = 0
+            for j in range(starts[i], starts[i + 1]):
+                value, direction = values[j], &directions[columns[j], 0]
+                norm += value * (value - 2 * mean[columns[j]])
+                for k in range(count):
+                    total[k] += value * direction[k]
+            norms[i] = norm
+
+
+def add_terms(
+    double[:, ::1] products,
+    const double[::1] offsets,
+    const double[::1] norms,
+):
+    """Turns each product into a squared distance, by adding its centre's offset and its row's
+    norm."""
+    cdef Py_ssize_t i, k
+    cdef unshared row
+    cdef const double* offset = &offsets[0]
+    cdef double norm
+    with nogil:
+        for i in range(products.shape[0]):
+            row, norm = &products[i, 0], norms[i]
+            for k in range(products.shape[1]):
+                row[k] = row[k] + offset[k] + norm

@@ -25,3 +25,13 @@ def measure_sparse(
     labels: _Ints,
     out: _Floats,
 ) -> None: ...
+def expand_sparse(
+    values: NDArray[Any],
+    columns: _Ints,
+    starts: NDArray[np.int64],
+    mean: _Floats,
+    directions: _Floats,
+    norms: _Floats,
+    products: _Floats,
+) -> None: ...
+def add_terms(products: _Floats, offsets: _Floats, norms: _Floats) -> None: ...

@@ -1,5 +1,6 @@
 """Rows in this process's memory, dense or CSR, and the sums over them that k-means needs."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,19 +122,28 @@ class Points:
     def all_distances(self, centres: Floats) -> Any:
         """From each row to each centre, in the rows' dtype. A square in which too many digits
         cancel is summed again, difference by difference."""
-        aims, mean = Centres.at(centres), centres.mean(axis=0, keepdims=True)
-        directions, offsets = aims.terms(np.float64)
-        size = np.abs(centres).max(axis=0) @ np.abs(directions)
-        out = np.empty((len(self), len(centres)), self.X.dtype)
+        directions, offsets = Centres.at(centres).terms(np.float64)
+        least = CANCELLED * (np.abs(centres).max(axis=0) @ np.abs(directions))
+        out, greatest = np.empty((len(self), len(centres)), self.X.dtype), least.max()
         self._labels[:] = 0
-        from_mean = self.distances(mean)[:, None]
-        for which in self._chunks(len(centres)):
-            squares = self.X[which] @ directions + offsets + from_mean[which]
-            rows, labels = np.nonzero(squares < CANCELLED * size)
-            if len(rows):
+        for which, squares, norms in self._expansions(centres.mean(axis=0), directions, least):
+            _lloyd.add_terms(squares, offsets, norms)
+            if squares.min() < greatest:
+                rows, labels = np.nonzero(squares < least)
                 squares[rows, labels] = self._between(which.start + rows, labels, centres)
             np.sqrt(squares, out=out[which])
         return out
+
+    def _expansions(
+        self, mean: Floats, directions: Floats, least: Floats
+    ) -> Iterator[tuple[slice, Floats, Floats]]:
+        """Yields chunks of rows, with each row's x·directions and squared distance from `mean`.
+        The distances' rounding errors are negligible beside `least`. All labels must be 0."""
+        for which in self._chunks(directions.shape[1]):
+            rows = self.X[which]
+            norms = np.empty(len(rows))
+            _lloyd.measure_dense(rows, mean[None], self._labels[which], norms)
+            yield which, rows @ directions, norms
 
     @staticmethod
     def _close_calls(scores: Floats, doubt: float) -> tuple[NDArray[np.intp], ...]:
@@ -178,6 +188,20 @@ class SparsePoints(Points):
         out = np.empty(len(self))
         _lloyd.measure_sparse(*self._entries, self._starts, centres, self._labels, out)
         return out
+
+    def _expansions(
+        self, mean: Floats, directions: Floats, least: Floats
+    ) -> Iterator[tuple[slice, Floats, Floats]]:
+        square, count = float(mean @ mean), directions.shape[1]
+        # The quick sum of a row's distance from the mean cancels against `square`.
+        exact = self.distances(mean[None]) if CANCELLED * square > least.min() else None
+        step = max(CHUNK_BYTES // (8 * count), 64)
+        for start in range(0, len(self), step):
+            which, rows = slice(start, start + step), min(step, len(self) - start)
+            norms, products = np.empty(rows), np.empty((rows, count))
+            starts = self._starts[start:]
+            _lloyd.expand_sparse(*self._entries, starts, mean, directions, norms, products)
+            yield which, products, norms + square if exact is None else exact[which]
 
     def _chunks(self, count: int) -> list[slice]:
         step = max(8 * CHUNK_BYTES // (8 * count), 1024)  # SciPy's slices are copies, and slow

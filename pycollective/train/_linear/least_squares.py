@@ -26,7 +26,7 @@ class _Design:
     """This rank's rows, centred and weighted. `y` is centred already."""
 
     def __init__(self, comm: pc.Communicator, rows: Rows, centred: bool) -> None:
-        self._comm, self._rows = comm, rows
+        self._comm, self._rows, self._weighted = comm, rows, bool((rows.weights != 1).any())
         columns = Columns.of(comm, rows.X, rows.weights)
         self.centres, self._filled = columns.means * centred, columns.filled
         self.varies = columns.deviations > 0 if centred else columns.present > 0
@@ -38,8 +38,12 @@ class _Design:
         X, y, weights = self._rows
         for which, block in centred_blocks(X, self.centres, self._filled):
             roots = np.sqrt(weights[which])[:, None]
-            block = block * roots
-            yield block.tocsr() if scipy.sparse.issparse(X) else block, y[which] * roots, roots
+            if not self._weighted:
+                yield block, y[which], roots
+            elif scipy.sparse.issparse(X):
+                yield (block * roots).tocsr(), y[which] * roots, roots
+            else:
+                yield np.multiply(block, roots, out=block), y[which] * roots, roots
 
     def equations(self) -> tuple[Floats, Floats]:
         """XᵀWX and XᵀWy."""
