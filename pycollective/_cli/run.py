@@ -47,10 +47,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _host_entries(args: argparse.Namespace) -> list[str]:
     if args.hostfile is None:
         return [entry for entry in args.hosts.split(",") if entry.strip()]
+    from pycollective.train._base.encoding import wide_encoding
+
     try:
         data = args.hostfile.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        text = data.decode(wide_encoding(data) or "utf-8-sig", "replace")
+    except OSError as error:
         raise UsageError(f"cannot read {args.hostfile}: {error}") from None
     return [entry for line in text.splitlines() if (entry := line.partition("#")[0].strip())]
 

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 
 def decode(text: bytes) -> str:
-    """Text that is not UTF-8 most likely comes from Windows."""
+    """Decodes a name or a line as UTF-8, or as Windows-1252 if it is not valid UTF-8.
+
+    A cell is too short for charset-normalizer, which misreads ones such as "°C" and "£5".
+    """
     try:
         return text.decode()
     except UnicodeDecodeError:

@@ -11,16 +11,12 @@ from collections.abc import Generator
 from pathlib import Path
 
 import pycollective as pc
+from pycollective.train._base.encoding import wide_encoding
 from pycollective.train._reading.shard import Paths
 
 BLOCK = 1 << 20
 SAMPLE = 1 << 14
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+ENCODING_SAMPLE = 1 << 10
 NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -28,8 +24,8 @@ NOT_TEXT = {
     rb"\xfd7zXZ": "compressed by xz",
     rb"\x28\xb5\x2f\xfd": "compressed by zstd",
     rb"PAR1\x15": "a Parquet file",
-    rb"(?s).{0,7}\0": "binary",
 }
+SAVE_AS_TEXT = "Unpack it or save it as text, or as .gz."
 
 
 class Part:
@@ -42,14 +38,16 @@ class Part:
             for at in (*range(0, self.size, max(self.size // 64, SAMPLE)), self.size - SAMPLE):
                 file.seek(max(at, 0))
                 self.fingerprint[1] = zlib.crc32(file.read(SAMPLE), self.fingerprint[1])
-        first = next(self._raw(0, 16), b"")
-        self._encoding = next((name for mark, name in MARKS if first.startswith(mark)), None)
-        if not self._encoding and re.match(rb"([^\0]\0){4}|(\0[^\0]){4}", first):
-            self._encoding = "utf-16-le" if first[0] else "utf-16-be"
-        self._skip = 3 * first.startswith(codecs.BOM_UTF8)
-        for pattern, what in () if self._encoding else NOT_TEXT.items():
+        first = next(self._raw(0, ENCODING_SAMPLE), b"")
+        for pattern, what in NOT_TEXT.items():
             if re.match(pattern, first):
-                raise ValueError(f"{path} is {what}. Unpack it or save it as text, or as .gz.")
+                raise ValueError(f"{path} is {what}. {SAVE_AS_TEXT}")
+        # A sample that ends inside a surrogate pair of UTF-16 is whole without its last 2 bytes.
+        self._encoding = wide_encoding(first) or wide_encoding(first[: len(first) // 2 * 2 - 2])
+        self._skip = 3 * first.startswith(codecs.BOM_UTF8)
+        text = first.decode(self._encoding or "latin-1", "ignore")
+        if "\0" in text[:8] or (self._encoding and not re.search(r"[0-9\r\n ]", text)):
+            raise ValueError(f"{path} is binary. {SAVE_AS_TEXT}")
         if not first:
             self.size = 0
         elif not self.compressed:

@@ -36,6 +36,9 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no last newline": lambda text: text[:-1].encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
@@ -93,6 +96,7 @@ BAD = {
     r"is empty": "",
     r"cut short": gzip.compress(LIBSVM.encode())[:-9],
     r"a zip archive": b"PK\x03\x04...",
+    r"is binary": np.arange(99.0).tobytes(),
 }
 
 
@@ -164,6 +168,16 @@ def test_text_labels_stay_text(tmp_path, labels):
     rows = [['"{}"'.format(label.replace('"', '""')), "1", ""] for label in labels * 2]
     data = train.read_shard(write(tmp_path / "t", table([["y", "a", "b"], *rows])), None)
     assert data.y.tolist() == labels * 2 and np.isnan(data.X[:, 1]).all()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("label", ["é", "°C", "£5", "€", "😀😀😀"])
+def test_short_names_are_decoded_rightly(tmp_path, label, encoding):
+    label = label.encode(encoding, "replace").decode(encoding)
+    for name in (label + "x" * i for i in range(4)):  # which moves the end of the sample
+        text = f"{name},label\n" + f"1,{label}\n" * 300
+        data = train.read_shard(write(tmp_path / "t", text.encode(encoding)), None)
+        assert data.columns == [name] and data.y.tolist() == [label] * 300
 
 
 def test_numbers_are_rounded_as_python_does_across_blocks(tmp_path):
