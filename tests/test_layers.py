@@ -51,7 +51,8 @@ def test_imports_point_down():
 
 def test_train_uses_only_the_public_communicator():
     used = {name for importer, imported, name in imports() if importer == "train" != imported}
-    assert {name for name in used if "._" in name} <= {"pycollective._bootstrap.cores"}
+    allowed = "pycollective._bootstrap.cores", "pycollective._values.subclasses."
+    assert all(name.startswith(allowed) for name in used if "._" in name), used
 
 
 def test_importing_loads_nothing_heavy():

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
+from pycollective._values.subclasses import as_bare_array, require_bare
 
 Floats = NDArray[np.float64]
 
@@ -46,6 +47,13 @@ def on_host(x: Any) -> Any:
         return x
     with x.device:
         return x.get()
+
+
+def bare_floats(name: str, x: Any) -> Floats:
+    """Converts to a float64 array on the host. Refuses an array with units, a mask or the like."""
+    if is_cupy(x):
+        require_bare(x, name)
+    return np.asarray(as_bare_array(on_host(x), name), np.float64)
 
 
 def placer(like: Any) -> Callable[[NDArray[Any]], Any]:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 import pycollective as pc
 from pycollective.train._base.agreement import agree, together
 from pycollective.train._base.alone import or_alone
-from pycollective.train._base.arguments import Floats, on_host, placer, real, whole
+from pycollective.train._base.arguments import Floats, bare_floats, placer, real, whole
 from pycollective.train._base.blas import shared_cores
 from pycollective.train._optimize.gradient_check import contradiction
 from pycollective.train._optimize.line_search import ROUNDING, Objective, Point, Problem, search
@@ -32,7 +32,7 @@ class MinimizeResult:
 
 
 def _penalty(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Floats:
-    array = np.asarray(on_host(value), np.float64)
+    array = bare_floats(f"minimize's {name}", value)
     if array.shape not in ((), shape):
         raise ValueError(f"{name} must be a number or have x0's shape {shape}, not {array.shape}.")
     if not (np.isfinite(array) & (array >= 0)).all():
@@ -95,7 +95,7 @@ def solve(
     ranks = or_alone(comm)
 
     def check() -> tuple[Floats, Floats, Floats, Checkpoint, dict[str, Any]]:
-        start = np.array(on_host(x0), np.float64)
+        start = bare_floats("minimize's x0", x0).copy()
         lasso, ridge = _penalty("l1", l1, start.shape), _penalty("l2", l2, start.shape)
         if not callable(fun) or not (callback is None or callable(callback)):
             raise TypeError("fun and callback must be functions.")

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, on_host
+from pycollective.train._base.arguments import Floats, bare_floats, on_host
 from pycollective.train._optimize.history import History
 
 SUFFICIENT_DECREASE = 1e-4
@@ -123,12 +123,12 @@ class Problem:
             or np.size(on_host(result[0])) != 1
         ):
             raise TypeError("fun(w) must return (loss, gradient): a number, and an array like w.")
-        gradient = np.asarray(on_host(result[1]), np.float64)
+        gradient = bare_floats("minimize's gradient", result[1])
         if gradient.shape != self._shape:
             raise ValueError(
                 f"fun(w) returned a gradient of shape {gradient.shape}, but w has {self._shape}."
             )
-        return float(np.asarray(on_host(result[0])).item()), gradient.reshape(-1)
+        return bare_floats("minimize's loss", result[0]).item(), gradient.reshape(-1)
 
     def _pseudo_gradient(self, x: Floats, gradient: Floats) -> Floats:
         """The subgradient of least magnitude."""

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
+from pycollective._values.subclasses import require_bare
 from pycollective.train._base.agreement import together
 from pycollective.train._base.alone import or_alone
 from pycollective.train._base.arguments import (
@@ -46,6 +47,8 @@ def roc_auc(
     ranks = or_alone(comm)
 
     def check() -> tuple[NDArray[Any], Floats, Floats]:
+        for array in (y, score, sample_weight):
+            require_bare(array, "roc_auc")
         truth, scores = labels("y", y), np.asarray(score, np.float64)
         _check_lengths(truth, "score", scores)
         if np.isnan(scores).any():
@@ -87,6 +90,8 @@ def confusion_matrix(
     ranks = or_alone(comm)
 
     def check() -> tuple[NDArray[Any], NDArray[Any], Floats]:
+        for array in (y, predicted, sample_weight):
+            require_bare(array, "confusion_matrix")
         truth, guess = labels("y", y), labels("predicted", predicted)
         _check_lengths(truth, "predicted", guess)
         if any(a.dtype.kind == "f" and (a != np.floor(a)).any() for a in (truth, guess)):

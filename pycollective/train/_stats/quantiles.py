@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
+from pycollective._values.subclasses import as_bare_array, require_bare
 from pycollective.train._base.agreement import agree, together
 from pycollective.train._base.alone import or_alone
 from pycollective.train._base.arguments import Floats, row_weights
@@ -66,7 +67,8 @@ def quantiles(
     ranks = or_alone(comm)
 
     def check() -> tuple[Floats, Floats, Floats]:
-        values, levels = np.asarray(x, np.float64), np.asarray(q, np.float64)
+        values, levels = (np.asarray(as_bare_array(a, "quantiles"), np.float64) for a in (x, q))
+        require_bare(sample_weight, "quantiles")
         if values.ndim not in (1, 2):
             raise ValueError(f"x must have one or two dimensions, not shape {values.shape}.")
         if np.isnan(values).any():

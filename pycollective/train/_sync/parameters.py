@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pycollective._values.subclasses import require_bare
 from pycollective.train._base.arguments import is_cupy
 
 OUR_REFERENCES = 2  # to an array: from our list, and as the argument of sys.getrefcount
@@ -27,6 +28,7 @@ def _check(name: str, param: Any) -> None:
     if not known or not _dtype_name(param).startswith(("float", "bfloat")):
         given = param.dtype if known else type(param).__name__
         raise TypeError(f"{name} must be a NumPy, CuPy or torch array of floats, not {given}.")
+    require_bare(param, f"Averaging {name}")
     if isinstance(param, np.ndarray) and not param.flags.writeable:
         raise ValueError(f"{name} is read-only, but it is to be averaged in place.")
     if _is_tensor(param) and (param.is_meta or str(param.layout) != "torch.strided"):

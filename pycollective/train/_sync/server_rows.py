@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
+from pycollective._values.subclasses import as_bare_array, require_bare
 from pycollective.train._sync.server_shard import Rows
 
 
@@ -19,7 +20,11 @@ class Part(NamedTuple):
 
 
 def as_array(x: Any) -> NDArray[Any]:
-    return np.asarray(x.detach() if hasattr(x, "detach") else x)
+    """Converts to a NumPy array. Refuses an array with units, a mask or the like."""
+    if hasattr(x, "detach"):
+        require_bare(x, "A ParameterServer")
+        x = x.detach()
+    return as_bare_array(x, "A ParameterServer")
 
 
 def _what(x: Any, array: NDArray[Any]) -> str:

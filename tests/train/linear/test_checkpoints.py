@@ -50,8 +50,8 @@ def resume_all(comm, folder):
 
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory):
-    alone, shared = (shutil.copytree(FIXTURES, tmp_path_factory.mktemp("c") / "f") for _ in "12")
-    return resume_all(None, alone), pc.run(resume_all, 2, (shared,), timeout=60)[0]
+    serial, shared = (shutil.copytree(FIXTURES, tmp_path_factory.mktemp("c") / "f") for _ in "12")
+    return resume_all(None, serial), pc.run(resume_all, 2, (shared,), timeout=60)[0]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -74,5 +74,7 @@ def test_a_fit_that_stopped_at_any_stage_goes_on(tmp_path, name, stop):
     best = fit(name, None)[0].objective
     fit(name, tmp_path / "state", max_iter=stop)
     outcome, seen = fit(name, tmp_path / "state")
-    assert outcome.converged and 1 not in seen
+    again = fit(name, tmp_path / "state")[0]
+    assert outcome.converged and again.converged and 1 not in seen
     assert outcome.objective == pytest.approx(best, rel=0.01 if "sgd" in name else 1e-7)
+    assert again.objective == pytest.approx(outcome.objective)

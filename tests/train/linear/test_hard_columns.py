@@ -11,7 +11,6 @@ from sklearn.metrics import log_loss
 
 import pycollective as pc
 from pycollective import train
-from pycollective.train._base.estimator import Watch
 from tests import processes
 
 ROWS, HUGE, RNG = 1200, 9999999999, np.random.default_rng(0)
@@ -130,12 +129,6 @@ def test_a_zero_is_an_outlier_among_timestamps():
     x[1, 0] = 0
     model = train.LogisticRegression().fit(scipy.sparse.csr_array(x), Y)
     np.testing.assert_allclose(model.coef_, optimum(X[2:], Y[2:]).coef_, atol=0.01)
-
-
-def test_a_fit_with_an_outlier_resumes_from_its_checkpoint(tmp_path):
-    model, watch = train.LogisticRegression(), Watch(checkpoint=tmp_path / "state")
-    first, again = (model._fit(spoilt((0, 0), (1, 1)), Y, None, watch) for _ in range(2))
-    assert again.converged and again.objective == pytest.approx(first.objective)
 
 
 def exact_ridge(x, alpha=1, fit_intercept=True):
