@@ -2,9 +2,9 @@
 """The inner loop of stochastic gradient descent on a linear model.
 
 The L2 penalty shrinks one common factor and not every weight, so a step costs only its row's
-entries. Where columns were rescaled, and so have penalties of their own, a weight shrinks when a
-row next uses it, for all the steps since. The L1 penalty is the cumulative one of Tsuruoka, Tsujii
-and Ananiadou (2009).
+entries. Rescaled columns each have a penalty of their own, which is applied lazily: when a row next
+uses a weight, it shrinks for all the steps since. The L1 penalty is the cumulative one of Tsuruoka,
+Tsujii and Ananiadou (2009).
 """
 
 from cython cimport floating
@@ -15,7 +15,7 @@ import numpy as np
 
 
 cdef inline double slope_at(double margin, bint hinge) noexcept nogil:
-    """How fast the loss falls as the margin grows."""
+    """Minus the derivative of the loss by the margin."""
     if hinge:
         return margin <= 1
     return 1 / (1 + exp(margin))
@@ -55,7 +55,7 @@ def descend(
     cdef Py_ssize_t width = coef.shape[0] - 1, step, row, start, count, i, j
     cdef double scale = 1, elapsed = 0, score, sign, change, rate, owed
     cdef bint dense = indices is None, alike = units is None
-    cdef double[::1] shrunk = np.zeros(0 if alike else width)  # `elapsed`, when each last was
+    cdef double[::1] shrunk = np.zeros(0 if alike else width)  # `elapsed` at its last shrinking
     with nogil:
         for step in range(rows.shape[0]):
             row, rate = rows[step], rates[step]

@@ -8,7 +8,7 @@ import numpy as np
 
 
 cdef extern from *:
-    ctypedef double* unshared "double* restrict"
+    ctypedef double* restrict_pointer "double* restrict"
 
 
 def choose(const floating[:, ::1] products, const double[::1] offsets, int32_t[::1] labels):
@@ -66,7 +66,7 @@ def measure_dense(
     const int32_t[::1] labels,
     double[::1] out,
 ):
-    """The squared distance from each row to its label's centre."""
+    """Writes the squared distance from each row to its label's centre."""
     cdef Py_ssize_t i, j, lane, width = X.shape[1]
     cdef const floating* row
     cdef const double* centre
@@ -87,7 +87,7 @@ def measure_dense(
 
 
 cdef inline void add_exactly(double term, double* total, double* lost) noexcept nogil:
-    """Knuth's two-sum: `lost` gathers what `total` rounds away."""
+    """Knuth's two-sum: `lost` accumulates the rounding errors of `total`."""
     cdef double before = total[0], after = before + term, taken = after - before
     lost[0] += (before - (after - taken)) + (term - taken)
     total[0] = after
@@ -101,8 +101,11 @@ def measure_sparse(
     const int32_t[::1] labels,
     double[::1] out,
 ):
-    """Where a row has no entry, the centre's own squares count. They are all of its squares less
-    those at the entries, in twice the precision, since one large column would drown the rest."""
+    """Does `measure_dense` for CSR rows.
+
+    The columns that a row lacks add the centre's squared norm, less its squares at the entries.
+    That difference is kept in twice the precision, since one large column would cancel the rest.
+    """
     cdef Py_ssize_t i, j
     cdef double present, absent, lost, centre
     cdef double[:, ::1] norms = np.zeros((centres.shape[0], 2))
@@ -132,7 +135,7 @@ def expand_sparse(
     distance from x to `mean` less that from 0."""
     cdef Py_ssize_t i, j, k, count = products.shape[1]
     cdef const double* direction
-    cdef unshared total
+    cdef restrict_pointer total
     cdef double value, norm
     with nogil:
         for i in range(products.shape[0]):
@@ -155,7 +158,7 @@ def add_terms(
     """Turns each product into a squared distance, by adding its centre's offset and its row's
     norm."""
     cdef Py_ssize_t i, k
-    cdef unshared row
+    cdef restrict_pointer row
     cdef const double* offset = &offsets[0]
     cdef double norm
     with nogil:

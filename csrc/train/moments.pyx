@@ -6,7 +6,7 @@ from libc.stdint cimport int32_t, int64_t
 
 
 cdef extern from *:
-    ctypedef double* unshared "double* restrict"
+    ctypedef double* restrict_pointer "double* restrict"
 
 
 cdef inline void add(
@@ -16,12 +16,12 @@ cdef inline void add(
     const double* origin,
     const double* low,
     const double* high,
-    unshared present,
-    unshared kept,
-    unshared total,
-    unshared squares,
+    restrict_pointer present,
+    restrict_pointer kept,
+    restrict_pointer total,
+    restrict_pointer squares,
 ) noexcept nogil:
-    """Of `count` columns side by side, in a form that the compiler turns into vector code."""
+    """Adds one row's terms for `count` columns, in a form that the compiler vectorises."""
     cdef Py_ssize_t j
     cdef double x, own, least, most
     for j in range(count):
@@ -44,9 +44,11 @@ def add_moments(
     const double[::1] high,
     double[:, ::1] sums,
 ):
-    """The matrix is CSR, or dense if `indices` is None. Cells of zero are passed over. To the rows
-    of `sums` it adds the others' weight; and of those from `low` to `high`, their weight, their
-    values, and their squares about `origin`."""
+    """Adds four weighted sums over each column's nonzero cells to the rows of `sums`.
+
+    The first is their weight. The others are the weight, the values, and the squares about `origin`
+    of those from `low` to `high`. The matrix is CSR, or dense if `indices` is None.
+    """
     cdef Py_ssize_t width = sums.shape[1], row, i, j
     cdef double* a = &sums[0, 0]
     cdef double* b = &sums[1, 0]

@@ -67,7 +67,7 @@ cdef bint scale_exactly(uint64_t digits, int64_t power, double* out) noexcept:
 
 
 cdef inline Text scan_number(Text start, double* out, bint comma, Text* mark) except? NULL:
-    """The end of the finite number at `start`, or NULL. `mark` gets its decimal point, or NULL."""
+    """Parses a finite number. Returns its end, or NULL. `mark` gets its decimal point, or NULL."""
     cdef Text p = start + (start[0] == c'-' or start[0] == c'+')
     cdef Text first = p
     cdef uint64_t digits = 0
@@ -157,7 +157,7 @@ cdef class Vocabulary:
     """Numbers names in order of first appearance, with no Python object for each."""
 
     cdef Buffer text, starts  # a NUL follows each name
-    cdef uint64_t[::1] slots  # the hash above, the number plus 1 below; open addressing
+    cdef uint64_t[::1] slots  # open addressing; high bits: the hash, low bits: number + 1
     cdef Py_ssize_t count
 
     def __init__(self, bytes names=b""):
@@ -173,7 +173,7 @@ cdef class Vocabulary:
         return self.text.data[:self.text.used] if self.count else b""
 
     def look_up(self, bytes names, bint add):
-        """The number of each of the names, or -1 for one that is absent and not to be added."""
+        """Returns the number of each name, or -1 for one that is absent and not to be added."""
         cdef Buffer numbers = Buffer()
         cdef Text text = names
         cdef Py_ssize_t start = 0, i

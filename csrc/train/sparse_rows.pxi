@@ -1,4 +1,4 @@
-# LIBSVM's lines, and ytk-learn's.
+# Parsers of the sparse formats of LIBSVM and ytk-learn.
 
 from libc.stdlib cimport qsort
 
@@ -37,7 +37,7 @@ cdef class SparseParser(Parser):
         return self.labels.take(np.float64)
 
     def take_matrix(self):
-        """CSR's three arrays."""
+        """Returns CSR's three arrays."""
         take = self.values.take(np.float64), self.indices.take(np.int32)
         return *take, self.starts.take(np.int64)
 

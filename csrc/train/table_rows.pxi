@@ -1,4 +1,4 @@
-# Rows of delimited cells, quoted as in RFC 4180.
+# The parser of rows of delimited cells, quoted as in RFC 4180.
 
 MISSING = frozenset(b"|?|na|n/a|#n/a|<na>|nan|-nan|null|none|\\n".split(b"|"))
 
@@ -18,7 +18,7 @@ cdef struct Cell:
 cdef class TableParser(Parser):
     cdef Buffer cells, values, labels, label_numbers
     cdef readonly Vocabulary vocabulary  # of the labels as they are written
-    cdef readonly dict sightings  # kind -> (part, line, text) of the first number of that kind
+    cdef readonly dict first_decimals  # kind -> (part, line, text) of its first number
     cdef readonly dict words  # a label that is no number -> (part, line) of its first row
     cdef readonly Py_ssize_t rows
     cdef readonly bint has_codes  # labels such as 007, which a number would not keep
@@ -31,7 +31,7 @@ cdef class TableParser(Parser):
     def __init__(self, Py_ssize_t width):
         self.cells, self.values = Buffer(), Buffer()
         self.labels, self.label_numbers = Buffer(), Buffer()
-        self.vocabulary, self.sightings, self.words, self.width = Vocabulary(), {}, {}, width
+        self.vocabulary, self.first_decimals, self.words, self.width = Vocabulary(), {}, {}, width
 
     def begin(self, Py_ssize_t part, str delimiter, list roles, list titles):
         """`roles` has, for each cell of a row, its column of the matrix or one of ROLES."""
@@ -42,7 +42,7 @@ cdef class TableParser(Parser):
             self.least -= 1
 
     def take(self):
-        """The matrix; the labels as numbers, NaN where they are none; and their vocabulary's."""
+        """Returns X, the labels as numbers (NaN for text), and their indices in `vocabulary`."""
         values = self.values.take(np.float64).reshape(self.rows, self.width)
         return values, self.labels.take(np.float64), self.label_numbers.take(np.int32)
 
@@ -128,7 +128,7 @@ cdef class TableParser(Parser):
         if not self.seen[kind]:
             self.seen[kind] = True
             name = ("point", "comma", "comma or thousands")[kind]
-            self.sightings[name] = self.part, self.line, shown(cell.start, cell.stop)
+            self.first_decimals[name] = self.part, self.line, shown(cell.start, cell.stop)
         return True
 
     cdef int label(self, Cell cell) except -1:

@@ -1,4 +1,4 @@
-# From values to bins. Feature j has the slots from offsets[j] to offsets[j + 1] of a histogram,
+# Maps values to bins. Feature j has the slots from offsets[j] to offsets[j + 1] of a histogram,
 # the last of them for missing values. `uppers` has the greatest value of each slot.
 
 cdef inline int32_t bin_of(double value, const double* uppers, int32_t slots) noexcept nogil:
@@ -19,7 +19,7 @@ def bin_dense(
     const int32_t[::1] offsets,
     const double[::1] uppers,
 ):
-    """The bins of X[rows][:, columns]."""
+    """Returns the bins of X[rows][:, columns]."""
     result = np.empty((rows.shape[0], columns.shape[0]), np.uint8)
     cdef uint8_t[:, ::1] bins = result
     cdef Py_ssize_t block, i, j
@@ -39,7 +39,7 @@ def bin_entries(
     const int32_t[::1] offsets,
     const double[::1] uppers,
 ):
-    """The slot of each value, given its feature."""
+    """Returns the histogram slot of each value, given its feature."""
     result = np.empty(values.shape[0], np.int32)
     cdef int32_t[::1] slots = result
     cdef Py_ssize_t i

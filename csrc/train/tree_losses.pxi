@@ -57,7 +57,7 @@ def differentiate(
     double[:, ::1] gradients,
     double[:, ::1] hessians,
 ):
-    """Fills the last three, weighted. Returns the greatest magnitude in each, or NaN."""
+    """Writes weighted losses, gradients and hessians. Returns each one's largest size, or NaN."""
     cdef Loss loss = LOSSES[name]
     cdef Py_ssize_t i, k, outputs = scores.shape[0]
     cdef Curve row, most = Curve(0, 0, 0)
@@ -93,7 +93,7 @@ cdef inline int64_t nearest_integer(double x) noexcept nogil:
 
 
 def rounded_sum(const double[::1] values, double scale):
-    """The sum of the nearest integers to values × scale."""
+    """Returns the sum of the nearest integers to values × scale."""
     cdef int64_t total = 0
     cdef Py_ssize_t i
     with nogil:

@@ -1,4 +1,4 @@
-# A rank's binned rows, kept in an order in which each leaf's are together.
+# A rank's binned rows, kept in an order in which each leaf's are contiguous.
 
 cdef extern from *:
     """
@@ -15,7 +15,7 @@ cdef extern from *:
     void prefetch "__builtin_prefetch"(const void*) noexcept nogil
 
 
-# A row's count rides in the low bits of its hessian, so that one 16-byte addition updates a slot.
+# A row's count is packed in the low bits of its hessian, so that one 16-byte addition updates a slot.
 # Up to BATCH rows are summed so, before either part can overflow.
 cdef enum:
     COUNT_BITS = 14
@@ -70,7 +70,7 @@ cdef class BinnedRows:
         return total.gradient, total.hessian, total.rows
 
     def histogram(self, Py_ssize_t start, Py_ssize_t stop):
-        """For each slot, the gradient, the hessian and the number of the rows order[start:stop]."""
+        """Sums the gradient, hessian and count of the rows order[start:stop] into each slot."""
         result = np.zeros((self._slots, 3), np.int64)
         cdef int64_t[:, ::1] view = result
         with nogil:
@@ -109,7 +109,7 @@ cdef class BinnedRows:
 
 
 cdef class DenseRows(BinnedRows):
-    """It keeps the bins twice: by row to count them, and by column to divide the rows."""
+    """Dense bins, stored twice: by row for histograms, and by column to partition the rows."""
 
     cdef const uint8_t[:, ::1] _by_row, _by_column
     cdef int64_t[:, ::1] _batch

@@ -1,6 +1,6 @@
 # The best split of a leaf, among one rank's share of the features.
 
-cdef struct Split:  # a row of int64, for the exchange
+cdef struct Split:  # sent between ranks as a row of int64
     double gain  # positive doubles are in the same order as their bits
     int64_t feature
     int64_t last  # the last bin that goes left
@@ -28,7 +28,7 @@ cdef inline Split split_of(
 
 
 cdef class Splitter:
-    """It searches the features from `first` up to `stop`. `l2` and `least_hessian` are in the units
+    """Searches the features from `first` up to `stop`. `l2` and `least_hessian` are in the units
     of the histograms."""
 
     cdef const int32_t[::1] _offsets
@@ -54,7 +54,7 @@ cdef class Splitter:
     def search(
         self, const int64_t[:, ::1] histogram, sums, const uint8_t[::1] allowed, int64_t[::1] out
     ):
-        """Writes the split to `out`, with a gain of 0 if there is none. Of equals it takes the
+        """Writes the split to `out`, with a gain of 0 if there is none. Ties go to the
         first, as the choice between ranks does. `allowed` is a mask of all features, or None."""
         cdef Sums total = Sums(sums[0], sums[1], sums[2]), below, left, missing
         cdef Split best = split_of(0, 0, 0, 0, total)
@@ -72,7 +72,7 @@ cdef class Splitter:
                     below = plus(below, slots[last])
                     gain = self._gain(below, total, before)
                     if gain > best.gain:
-                        # A leaf that saw no missing value sends one the way of most rows.
+                        # A leaf that saw no missing value sends one to its larger child.
                         best = split_of(
                             gain,
                             feature,

@@ -1,4 +1,4 @@
-# Predicting. The trees take turns at the outputs, and each output gets its trees in their order.
+# Prediction. Tree t belongs to output t modulo the number of outputs. Trees are added in order.
 
 cdef packed struct Node:
     double value  # a leaf's prediction, else the greatest value that goes left
@@ -38,7 +38,7 @@ def walk_sparse(
     Py_ssize_t width,
     double[:, :] scores,
 ):
-    """The same for CSR rows."""
+    """Does `walk_dense` for CSR rows."""
     cdef double[::1] row = np.zeros(width)
     cdef Py_ssize_t tree, i, j
     with nogil:

@@ -1,6 +1,6 @@
 """How one cell of the benchmark is measured.
 
-The contenders take turns for 5 rounds, on the same ranks and buffers. A round is the mean time of a
+The libraries take turns for 5 rounds, on the same ranks and buffers. A round is the mean time of a
 call on the slowest rank, and the median round counts. Each rank rewrites its input before every
 call, outside the clock, since data that never changes would stay in its readers' caches.
 """
@@ -126,7 +126,7 @@ def race(
     timers = {name: _compile(comm, contender) for name, contender in contenders.items()}
     counts = {}
     for name, timer in timers.items():
-        seconds = timer(1).seconds  # connections, plans and pages
+        seconds = timer(1).seconds  # warms up connections, schedules and pages
         if seconds < 5 * ROUND_SECONDS:
             seconds = timer(min(max(int(ROUND_SECONDS / 10 / seconds), 1), 20)).seconds
         counts[name] = min(max(int(ROUND_SECONDS / seconds), 1), 10_000)

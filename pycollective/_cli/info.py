@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _output(command: list[str]) -> str:
-    """In another process, since a broken MPI may abort or hang. Empty on failure."""
+    """Asks in another process, since a broken MPI may abort or hang. Empty on failure."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):

@@ -1,4 +1,4 @@
-"""Finding the mpirun that goes with this Python's mpi4py."""
+"""Finds the mpirun that goes with this Python's mpi4py."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import sysconfig
 
 
 def find() -> str | None:
-    """One from a wheel in this environment comes first, as mpi4py prefers that wheel's library."""
+    """Returns its path. One from a wheel comes first, as mpi4py prefers that wheel's library."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     return shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
 

@@ -1,4 +1,4 @@
-"""Results on standard output, which may be a closed pipe or a file on a full disk."""
+"""Writes results to standard output, which may be a closed pipe or a file on a full disk."""
 
 import os
 import sys

@@ -39,21 +39,21 @@ def _lines(model: Any, X: Any, probability: bool) -> str:
 
 def _predict(comm: pc.Communicator, args: argparse.Namespace) -> None:
     from pycollective._cli.train_job import read_for
-    from pycollective.train._base.agreement import together
-    from pycollective.train._reading.shard import Request
+    from pycollective.train._base.consistency import all_or_raise
+    from pycollective.train._reading.shard import ReadOptions
     from pycollective.train._storage import model_file
 
-    model, columns, label, bare = together(comm, lambda: model_file.load(args.model))
+    model, columns, label, bare = all_or_raise(comm, lambda: model_file.load(args.model))
     if args.probability and not hasattr(model, "predict_proba"):
         raise ValueError(f"{args.model} holds a model that gives no probabilities.")
     label = label if args.label is None else args.label
-    request = Request(
+    options = ReadOptions(
         args.format, label, columns, labelled=False, text_labels=True, header=args.header
     )
-    request = request._replace(has_label=args.label is not None, bare=bare)
-    X = read_for(model, args.data, comm, request).X
+    options = options._replace(has_label=args.label is not None, bare=bare)
+    X = read_for(model, args.data, comm, options).X
     batches = (X[start : start + BATCH_ROWS] for start in range(0, X.shape[0], BATCH_ROWS))
     texts = comm.gather(
-        together(comm, lambda: [_lines(model, b, args.probability) for b in batches])
+        all_or_raise(comm, lambda: [_lines(model, b, args.probability) for b in batches])
     )
-    together(comm, lambda: output.write(text for theirs in texts or () for text in theirs))
+    all_or_raise(comm, lambda: output.write(text for theirs in texts or () for text in theirs))

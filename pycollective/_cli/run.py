@@ -58,7 +58,7 @@ def _host_entries(args: argparse.Namespace) -> list[str]:
 
 
 def _command(words: list[str]) -> list[str]:
-    """What each rank runs: a script with this Python, or a program as mpirun would."""
+    """Returns what each rank runs: a script with this Python, or a program as mpirun would."""
     name = words[0]
     if name in ("python", "python3") and not os.path.isfile(name):
         return [sys.executable, *words[1:]]
@@ -71,7 +71,7 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _runs_by_itself(path: str) -> bool:
-    """Is this executable file a compiled program, or a script for something other than Python?"""
+    """Whether an executable file is a compiled program, or a script not for Python."""
     with open(path, "rb") as file:
         line = file.readline(256)
     return b"python" not in line if line.startswith(b"#!") else b"\0" in line

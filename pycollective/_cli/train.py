@@ -60,7 +60,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def on_all_ranks(comm: pc.Communicator, command: str, job: Callable[[], None]) -> int:
-    """Bad input raises on every rank, and rank 0 tells of it, with no traceback."""
+    """Runs `job` and returns the exit status. Rank 0 reports bad input, with no traceback."""
     try:
         job()
     except (ValueError, OSError, MemoryError, pc.MismatchError) as error:

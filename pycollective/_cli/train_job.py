@@ -11,17 +11,17 @@ import pycollective as pc
 from pycollective import train
 from pycollective._cli import output, train_columns, train_labels, train_report
 from pycollective._cli.train_models import MODELS
-from pycollective.train._base.agreement import together
 from pycollective.train._base.arguments import is_text
-from pycollective.train._base.estimator import Watch
+from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._base.estimator import Monitor
 from pycollective.train._reading import read
-from pycollective.train._reading.shard import Request, Shard
+from pycollective.train._reading.shard import ReadOptions, Shard
 from pycollective.train._storage import archive, model_file
 
 
-def read_for(model: Any, paths: list[str], comm: pc.Communicator, request: Request) -> Shard:
-    """Refuses missing values, if the model does, in the terms of the file."""
-    data = read(paths[0] if len(paths) == 1 else paths, comm, request)
+def read_for(model: Any, paths: list[str], comm: pc.Communicator, options: ReadOptions) -> Shard:
+    """Reads data for a model. If that allows no missing value, an error names its row and column."""
+    data = read(paths[0] if len(paths) == 1 else paths, comm, options)
     if not len(data.columns):
         raise ValueError(f"{paths[0]} has no features.")
     if isinstance(data.X, np.ndarray) and not model.__sklearn_tags__().input_tags.allow_nan:
@@ -59,27 +59,27 @@ def _measure(comm: pc.Communicator, model: Any, test: Shard) -> dict[str, Any]:
 
 
 def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
-    began, speaks = time.monotonic(), comm.rank == 0
+    began, is_root = time.monotonic(), comm.rank == 0
     model = getattr(train, MODELS[args.model].estimator)(**args.parameters, comm=comm)
     model._check_parameters()
-    targets = [path for path in (args.output, args.checkpoint, args.plot) if path and speaks]
-    together(comm, lambda: list(map(archive.check_writable, targets)))
+    targets = [path for path in (args.output, args.checkpoint, args.plot) if path and is_root]
+    all_or_raise(comm, lambda: list(map(archive.check_writable, targets)))
 
     columns = args.columns and [name.strip() for name in args.columns.split(",")]
-    request = Request(args.format, args.label, columns, header=args.header)
+    options = ReadOptions(args.format, args.label, columns, header=args.header)
     if is_clusterer(model):
-        request = together(comm, lambda: train_columns.unlabelled(args.data, request))
-    data = read_for(model, args.data, comm, request)
-    request = request._replace(columns=data.columns, text_labels=is_text(data.y))
-    test = read_for(model, args.test, comm, request) if args.test else None
-    if request.labelled:
+        options = all_or_raise(comm, lambda: train_columns.unlabelled(args.data, options))
+    data = read_for(model, args.data, comm, options)
+    options = options._replace(columns=data.columns, text_labels=is_text(data.y))
+    test = read_for(model, args.test, comm, options) if args.test else None
+    if options.labelled:
         train_labels.check(comm, model, data, test, args)
     report: dict[str, Any] = {"model": args.model, "ranks": comm.size}
     report.update(rows=comm.allreduce(len(data.y)), features=len(data.columns))
 
     resumes = args.checkpoint and args.checkpoint.exists()
-    with train_report.Progress(report, model.max_iter, args.terminal_width, speaks) as progress:
-        outcome = model._fit(data.X, data.y, data.weight, Watch(progress.show, args.checkpoint))
+    with train_report.Progress(report, model.max_iter, args.terminal_width, is_root) as progress:
+        outcome = model._fit(data.X, data.y, data.weight, Monitor(progress.show, args.checkpoint))
         if not progress.curve and resumes:  # the checkpoint's run had finished
             progress.resumed(outcome.iterations)
     report.update(outcome._asdict())
@@ -87,16 +87,16 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
         report["classes"] = train_report.plain_labels(model.classes_)
 
     def write() -> None:
-        if args.output and speaks:
-            saved = model_file.Saved(model, data.columns, args.label, request.bare)
+        if args.output and is_root:
+            saved = model_file.Saved(model, data.columns, args.label, options.bare)
             model_file.save(args.output, saved)
-        if args.plot and speaks:
+        if args.plot and is_root:
             curve = progress.curve or [(outcome.iterations, outcome.objective)]
             train_report.plot(report, curve, args.plot)
 
-    together(comm, write)
+    all_or_raise(comm, write)
     if test:
         report.update(_measure(comm, model, test))
     report["seconds"] = round(time.monotonic() - began, 3)
     results = train_report.as_json(report) if args.json else train_report.summary(report, args)
-    together(comm, lambda: output.write([results, "\n"] if speaks else []))
+    all_or_raise(comm, lambda: output.write([results, "\n"] if is_root else []))

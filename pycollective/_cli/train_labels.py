@@ -1,4 +1,4 @@
-"""Whether a file's labels suit the model: classes, and not a quantity or some other column."""
+"""Checks that a file's labels suit the model: classes, and not a quantity or another column."""
 
 import argparse
 import sys
@@ -15,17 +15,17 @@ from pycollective.train._reading.shard import Shard
 FEW_CLASSES = 10  # up to this many values are always taken for classes
 MANY_CLASSES = 100
 FEW_ROWS = 5  # for a class, on average
-REGRESS = "For a quantity, use --model ridge or --model boosting-regressor."
-POINT = "If a table's label is another column, name it with --label."
+USE_REGRESSOR = "For a quantity, use --model ridge or --model boosting-regressor."
+NAME_LABEL = "If a table's label is another column, name it with --label."
 
 
-def _is_thin(counts: NDArray[Any]) -> bool:
-    """Identifiers and measurements seldom repeat."""
+def _seldom_repeat(counts: NDArray[Any]) -> bool:
+    """Whether the labels seldom repeat, as is so of identifiers and measurements."""
     return bool(counts.sum() < FEW_ROWS * len(counts) and counts.min() == 1)
 
 
 def _is_histogram(counts: NDArray[Any]) -> bool:
-    """A quantity has common values and rare ones, and neighbours are about as common."""
+    """Whether the counts are like a quantity's: uneven, but alike for neighbouring values."""
     if counts.max() < 10 * counts.min():
         return False
     heights = np.log(counts) - np.log(counts).mean()
@@ -33,11 +33,12 @@ def _is_histogram(counts: NDArray[Any]) -> bool:
 
 
 def _are_numbered(classes: NDArray[Any]) -> bool:
-    """From 0 or 1, with few gaps, as classes are."""
+    """Whether the labels count from 0 or 1 with few gaps, as classes do."""
     return bool(abs(classes[0]) <= 1 and len(classes) > 0.9 * (classes[-1] - classes[0]))
 
 
 def _ends_in_classes(comm: pc.Communicator, data: Shard) -> bool:
+    """Whether the table's last column looks like classes. Collective."""
     last = all_classes(comm, np.unique(data.X[:, -1])[: FEW_CLASSES + 1])
     return 2 <= len(last) <= FEW_CLASSES and bool((last == np.floor(last)).all())
 
@@ -49,41 +50,43 @@ def _check_classes(comm: pc.Communicator, data: Shard, args: argparse.Namespace)
     counts = comm.allreduce(np.bincount(class_numbers(classes, data.y), minlength=len(classes)))
     headerless = isinstance(data.X, np.ndarray) and isinstance(data.columns[0], int)
     guessed = headerless and args.label is None
-    rival = guessed and _ends_in_classes(comm, data)
+    last_has_classes = guessed and _ends_in_classes(comm, data)
     if text:
-        odd = guessed and _is_thin(counts)
+        odd = guessed and _seldom_repeat(counts)
     else:
-        odd = _is_thin(counts) or (_is_histogram(counts) and (rival or not _are_numbered(classes)))
+        odd = _seldom_repeat(counts) or (
+            _is_histogram(counts) and (last_has_classes or not _are_numbered(classes))
+        )
 
     found = f"{len(classes):,} different values in {counts.sum():,} rows"
-    if odd and guessed and (rival or not args.model_given):
+    if odd and guessed and (last_has_classes or not args.model_given):
         raise ValueError(
             f"the table has no header, so its first column is taken for the label, but that has "
             f"{found}, unlike classes. Say which column it is, as in --label -1 for the last. "
-            f"{REGRESS} If these are classes, say --model {args.model} --label 0."
+            f"{USE_REGRESSOR} If these are classes, say --model {args.model} --label 0."
         )
     if odd and not args.model_given:
         raise ValueError(
-            f"the labels look like a quantity and not like classes: {found}. {REGRESS} {POINT} If "
-            f"they are classes, say --model {args.model}."
+            f"the labels look like a quantity and not like classes: {found}. {USE_REGRESSOR} "
+            f"{NAME_LABEL} If they are classes, say --model {args.model}."
         )
     if (odd or len(classes) >= MANY_CLASSES) and not text and comm.rank == 0:
-        print(f"Each label is a class: {found}. {REGRESS}", file=sys.stderr, flush=True)
+        print(f"Each label is a class: {found}. {USE_REGRESSOR}", file=sys.stderr, flush=True)
 
 
 def check(
     comm: pc.Communicator, model: Any, data: Shard, test: Shard | None, args: argparse.Namespace
 ) -> None:
-    """Collective, and raises on every rank."""
+    """Raises ValueError on every rank if the labels do not suit the model. Collective."""
     text = is_text(data.y)
     if text and not is_classifier(model):
-        raise ValueError(f"the labels are text, but a regression needs numbers. {POINT}")
+        raise ValueError(f"the labels are text, but a regression needs numbers. {NAME_LABEL}")
     if test and not text and is_text(test.y):
         raise ValueError("the test data's labels are text, but the training data's are numbers.")
     if is_classifier(model):
         fractions = not text and any((d.y != np.floor(d.y)).any() for d in (data, test) if d)
         if comm.allreduce(int(fractions)):
             raise ValueError(
-                f"some labels are fractions, so they are not classes. {REGRESS} {POINT}"
+                f"some labels are fractions, so they are not classes. {USE_REGRESSOR} {NAME_LABEL}"
             )
         _check_classes(comm, data, args)

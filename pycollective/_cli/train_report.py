@@ -17,7 +17,7 @@ METRICS = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²", "rmse": "RMSE", "i
 
 
 def plain_labels(labels: NDArray[Any]) -> list[Any]:
-    """Classes as a file would have them: 1 and not 1.0."""
+    """Returns classes as a file would have them: 1 and not 1.0."""
     return [int(x) if isinstance(x, float) and x.is_integer() else x for x in labels.tolist()]
 
 
@@ -29,13 +29,13 @@ def _setting(report: dict[str, Any]) -> str:
 
 
 class Progress:
-    """A bar on a terminal of `width` columns. With no width, a line now and then."""
+    """Shows a bar on a terminal of `width` columns, or with no width a line now and then."""
 
     def __init__(
-        self, report: dict[str, Any], most: int | None, width: int | None, speaks: bool
+        self, report: dict[str, Any], most: int | None, width: int | None, is_root: bool
     ) -> None:
         self.curve: list[tuple[int, float]] = []
-        self._most, self._width, self._speaks = most, width, speaks
+        self._most, self._width, self._is_root = most, width, is_root
         self._began = self._shown = time.monotonic()
         self._write(_setting(report) + "\n")
 
@@ -47,7 +47,7 @@ class Progress:
             self._draw(None if kind else 1.0, "\n")
 
     def _write(self, text: str) -> None:
-        if self._speaks:
+        if self._is_root:
             print(text, end="", file=sys.stderr, flush=True)
 
     def _status(self) -> str:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pycollective.train._linear.ridge import Ridge
     from pycollective.train._linear.sgd import SGDClassifier
     from pycollective.train._reading import read_shard
+    from pycollective.train._reading.shard import Shard
 
 __all__ = [
     "HistGradientBoostingClassifier",
@@ -34,6 +35,7 @@ __all__ = [
     "ParameterServer",
     "Ridge",
     "SGDClassifier",
+    "Shard",
     "confusion_matrix",
     "minimize",
     "quantiles",
@@ -41,22 +43,24 @@ __all__ = [
     "roc_auc",
 ]
 
-_NEED_THE_EXTRA = {
+# These need SciPy or scikit-learn, so they are imported on first use.
+_LAZY_MODULES = {
     "HistGradientBoostingClassifier": "_boosting",
     "HistGradientBoostingRegressor": "_boosting",
     "KMeans": "_kmeans",
     "LogisticRegression": "_linear.logistic",
     "Ridge": "_linear.ridge",
     "SGDClassifier": "_linear.sgd",
+    "Shard": "_reading.shard",
     "read_shard": "_reading",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEED_THE_EXTRA:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(f"{__name__}.{_NEED_THE_EXTRA[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
         if (missing := (error.name or "").partition(".")[0]) not in ("scipy", "sklearn"):
             raise

@@ -1,1 +1,1 @@
-"""What all trainers share: checks of arguments, the base estimator, and keeping ranks in step."""
+"""What all trainers share: the base estimator, and checks of arguments and of ranks."""

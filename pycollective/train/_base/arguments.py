@@ -17,13 +17,13 @@ Floats = NDArray[np.float64]
 WIDEST_TEXT = 32  # characters, of an array of fixed width
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def check_integer(name: str, value: Any, least: int) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
     return int(value)
 
 
-def real(name: str, value: Any, most: float = math.inf, *, positive: bool = False) -> float:
+def check_real(name: str, value: Any, most: float = math.inf, *, positive: bool = False) -> float:
     number = float(value) if isinstance(value, numbers.Real) else math.nan
     if not (0 <= number <= most and math.isfinite(number)) or (positive and number == 0):
         least = "above 0" if positive else "0 or more"
@@ -32,7 +32,7 @@ def real(name: str, value: Any, most: float = math.inf, *, positive: bool = Fals
     return number
 
 
-def choice(name: str, value: Any, *options: Any) -> None:
+def check_choice(name: str, value: Any, *options: Any) -> None:
     if not isinstance(value, str | bool | np.bool_ | None) or value not in options:
         raise ValueError(f"{name}={value!r} must be one of {', '.join(map(repr, options))}.")
 
@@ -42,7 +42,7 @@ def is_cupy(x: object) -> bool:
 
 
 def on_host(x: Any) -> Any:
-    """A copy of a CuPy array, made after the work on its current stream. Else `x`."""
+    """Copies a CuPy array to the host, after its current stream's work. Returns others as is."""
     if not is_cupy(x):
         return x
     with x.device:
@@ -56,8 +56,8 @@ def bare_floats(name: str, x: Any) -> Floats:
     return np.asarray(as_bare_array(on_host(x), name), np.float64)
 
 
-def placer(like: Any) -> Callable[[NDArray[Any]], Any]:
-    """What copies an array to where `like` is: to its GPU if it is a CuPy array."""
+def copier_to(like: Any) -> Callable[[NDArray[Any]], Any]:
+    """Returns a function that copies a NumPy array to the device of `like`, or on the host."""
     if not is_cupy(like):
         return np.copy
     device = like.device
@@ -70,6 +70,7 @@ def placer(like: Any) -> Callable[[NDArray[Any]], Any]:
 
 
 def row_weights(sample_weight: ArrayLike | None, rows: int) -> Floats:
+    """Checks `sample_weight`, and returns a weight for each row."""
     weights = np.asarray(1.0 if sample_weight is None else sample_weight, np.float64)
     if weights.shape not in ((), (rows,)):
         raise ValueError(f"sample_weight has shape {weights.shape}, but there are {rows} rows.")
@@ -79,19 +80,21 @@ def row_weights(sample_weight: ArrayLike | None, rows: int) -> Floats:
 
 
 def text_array(items: Sequence[Any]) -> NDArray[Any]:
-    """Of fixed width, which is quick and needs no pickle, unless an item is long: every element
-    would take as much room as that one. Then it holds the strings themselves."""
+    """Makes an array of strings: of fixed width if all are short, and else of objects.
+
+    Fixed width is quick and needs no pickle, but every element takes as much room as the longest.
+    """
     longest = max(map(len, items), default=0)
     return np.array(items, object if longest > WIDEST_TEXT else None if items else str)
 
 
 def is_text(array: NDArray[Any]) -> bool:
-    """Of an array from `labels` or `text_array`."""
+    """Whether an array from `labels` or `text_array` holds strings."""
     return array.dtype.kind in "USO"
 
 
 def unpadded(values: Any) -> Any:
-    """A list of strings as an array of them, which NumPy would pad to the longest."""
+    """Turns a list of strings into an object array, since NumPy would pad all to the longest."""
     if isinstance(values, list | tuple) and len(values):
         array = np.array(values, object)
         if all(isinstance(item, str) for item in array.flat):
@@ -100,7 +103,7 @@ def unpadded(values: Any) -> Any:
 
 
 def labels(name: str, values: ArrayLike) -> NDArray[Any]:
-    """One for each row, as numbers or as text."""
+    """Checks that `values` has one label for each row, and returns them as numbers or text."""
     array = np.asarray(unpadded(values))
     if array.ndim != 1:
         raise ValueError(f"{name} must have one label for each row, not shape {array.shape}.")
@@ -117,7 +120,7 @@ def labels(name: str, values: ArrayLike) -> NDArray[Any]:
 
 
 def _distinct(column: NDArray[Any]) -> NDArray[Any] | list[Any]:
-    """Text is a list, which travels without padding or pickle."""
+    """Returns the distinct labels. Text comes as a list, which is sent without padding or pickle."""
     if column.dtype.hasobject:
         return [*map(str, set(column.tolist()))]
     found = np.unique(column)
@@ -125,7 +128,7 @@ def _distinct(column: NDArray[Any]) -> NDArray[Any] | list[Any]:
 
 
 def all_classes(comm: pc.Communicator, *columns: NDArray[Any]) -> NDArray[Any]:
-    """The sorted labels of all ranks. A rank without rows has no say in the dtype."""
+    """Returns the sorted labels of all ranks. A rank without rows does not affect the dtype."""
     own = [_distinct(column) for column in columns if len(column)]
     found = [classes for theirs in comm.allgather(own) for classes in theirs]
     if len({isinstance(classes, list) for classes in found}) > 1:
@@ -136,5 +139,6 @@ def all_classes(comm: pc.Communicator, *columns: NDArray[Any]) -> NDArray[Any]:
 
 
 def class_numbers(classes: NDArray[Any], column: NDArray[Any]) -> NDArray[np.int64]:
+    """Returns the index in `classes` of each label."""
     places = np.searchsorted(classes, column) if len(column) else ()
     return np.asarray(places, np.int64)

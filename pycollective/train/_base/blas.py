@@ -1,4 +1,4 @@
-"""Keeping ranks × BLAS threads within the cores, where the launcher has not seen to it."""
+"""Limits BLAS threads so that the ranks of a host do not oversubscribe its cores."""
 
 import contextlib
 import importlib.util
@@ -12,10 +12,13 @@ from pycollective._bootstrap import cores
 
 @contextlib.contextmanager
 def shared_cores(comm: Communicator) -> Iterator[None]:
-    """Under mpirun every rank's BLAS would otherwise start a spinning thread for every core.
-    Collective, because ranks that are bound to different cores need not share."""
+    """Limits this rank's BLAS threads to its share of the cores, unless the user has set a limit.
+
+    Under mpirun every rank's BLAS would otherwise start a spinning thread for every core. This is
+    collective, because ranks that are bound to different cores need not share.
+    """
     host, own = socket.gethostname(), set(cores.affinity())
-    rivals = sum(
+    sharers = sum(
         name == host and bool(own & theirs) for name, theirs in comm.allgather((host, own))
     )
     chosen = any(os.environ.get(name) for name in cores.THREAD_VARIABLES)
@@ -24,7 +27,7 @@ def shared_cores(comm: Communicator) -> Iterator[None]:
         return
     from threadpoolctl import ThreadpoolController
 
-    share = max(int(min(len(own) / rivals, cores.quota() / comm.local_size)), 1)
+    share = max(int(min(len(own) / sharers, cores.quota() / comm.local_size)), 1)
     pools = ThreadpoolController()
     limits = {pool["prefix"]: min(pool["num_threads"], share) for pool in pools.info()}
     with pools.limit(limits=limits):

@@ -1,8 +1,10 @@
 """Recognises text that is saved as UTF-16 or UTF-32."""
 
+import re
+
 
 def wide_encoding(sample: bytes) -> str | None:
-    """Returns the codec for a file that starts with `sample`, or None if ASCII is ASCII in it.
+    """Returns the codec for a file that starts with `sample`, or None for 8-bit text or binary.
 
     Text has NUL bytes only in a wide encoding. Without one the library is not asked, since it takes
     some short lines of UTF-8 for UTF-16.
@@ -11,7 +13,10 @@ def wide_encoding(sample: bytes) -> str | None:
         return None
     from charset_normalizer import from_bytes  # which takes 25 ms to import
 
-    # Numbers and delimiters are a "mess" by the default threshold, which is for prose.
     allowed = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-    match = from_bytes(sample, cp_isolation=allowed, threshold=100).best()
-    return match.encoding if match and match.encoding != "utf_8" else None
+    for text in (sample, sample[:-2]):  # the sample may end inside a surrogate pair
+        # The default threshold is for prose, and rejects tables of numbers.
+        match = from_bytes(text, cp_isolation=allowed, threshold=100).best()
+        if match and (match.bom or re.search(r"[0-9\r\n]", str(match))):
+            return None if match.encoding == "utf_8" else match.encoding
+    return None

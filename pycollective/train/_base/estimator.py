@@ -1,4 +1,4 @@
-"""What every estimator does with its communicator and its input."""
+"""The base classes of the estimators: checks of the input, scoring, and pickling."""
 
 import copy
 import gc
@@ -16,8 +16,6 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import pycollective as pc
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
 from pycollective.train._base.arguments import (
     Floats,
     all_classes,
@@ -28,7 +26,9 @@ from pycollective.train._base.arguments import (
     unpadded,
 )
 from pycollective.train._base.blas import shared_cores
+from pycollective.train._base.consistency import all_or_raise, require_same
 from pycollective.train._base.pipelines import check_steps
+from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._storage.checkpoint import PathLike
 
 E = TypeVar("E", bound="Estimator")
@@ -36,19 +36,23 @@ Matrix = Any  # a 2-d array or a CSR matrix, of float32 or float64
 
 
 class Rows(NamedTuple):
+    """One rank's training data."""
+
     X: Matrix
     y: NDArray[Any]
     weights: Floats
 
 
-class Watch(NamedTuple):
-    """How the command line follows a fit."""
+class Monitor(NamedTuple):
+    """The progress callback and the checkpoint file that the command line gives to a fit."""
 
     progress: Callable[[int, float], object] | None = None  # takes the iteration and the objective
     checkpoint: PathLike | None = None
 
 
-class Outcome(NamedTuple):
+class FitResult(NamedTuple):
+    """How a fit ended."""
+
     objective: float
     iterations: int
     converged: bool
@@ -56,7 +60,7 @@ class Outcome(NamedTuple):
 
 
 def _plain(value: Any) -> Any:
-    """A parameter in a form that ranks can compare."""
+    """Converts a parameter to a plain value that ranks can compare."""
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic | list | tuple):
@@ -71,19 +75,19 @@ def _is_a_rank() -> bool:
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
-    """A subclass has `_check_parameters` and `_solve`."""
+    """The base of all estimators. A subclass implements `_check_parameters` and `_solve`."""
 
     comm: pc.Communicator | None
     _several_targets = False
     _missing_values = False
     _private_state: tuple[str, ...] = ()  # what a fit sets, beside the public attributes
-    _lost_comm = False  # pickling has taken away a communicator of several ranks
+    _lost_comm = False  # pickling dropped a communicator of several ranks
 
     def _check_parameters(self) -> None:
         raise NotImplementedError
 
-    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
-        """Sets the fitted attributes."""
+    def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
+        """Fits the model to checked rows, and sets the fitted attributes."""
         raise NotImplementedError
 
     def _check_targets(self, y: NDArray[Any]) -> NDArray[Any]:
@@ -91,36 +95,36 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def fit(self: E, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> E:
         """Fits one model to the rows of all ranks. Collective; a rank may have no rows."""
-        outcome = self._fit(X, y, sample_weight, Watch())
+        outcome = self._fit(X, y, sample_weight, Monitor())
         if not outcome.converged:
             warnings.warn(f"{type(self).__name__}: {outcome.message}", ConvergenceWarning, 2)
         return self
 
-    def _fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, watch: Watch) -> Outcome:
-        """A fit that fails leaves the estimator as it was."""
+    def _fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, monitor: Monitor) -> FitResult:
+        """Fits the model. If that fails, it restores the estimator's earlier state."""
         before = dict(vars(self))
         try:
-            return self._check_and_solve(X, y, sample_weight, watch)
+            return self._check_and_solve(X, y, sample_weight, monitor)
         except BaseException:
             self.__dict__ = before
             raise
 
     def _check_and_solve(
-        self, X: Any, y: Any, sample_weight: ArrayLike | None, watch: Watch
-    ) -> Outcome:
+        self, X: Any, y: Any, sample_weight: ArrayLike | None, monitor: Monitor
+    ) -> FitResult:
         if self.__dict__.pop("_lost_comm", False) and self.comm is None and _is_a_rank():
             raise ValueError(
                 f"This {type(self).__name__} was fitted on several ranks, and pickling took its "
                 "communicator away, so each rank would go on with its own rows alone. Call "
                 "set_params(comm=comm), or set_params(comm=None) to fit in this process only."
             )
-        comm = or_alone(self.comm)
+        comm = comm_or_serial(self.comm)
 
         def check() -> Rows:
             self._check_parameters()
             return self._check_rows(X, y, sample_weight, least=int(comm.size == 1))
 
-        rows = together(comm, check)
+        rows = all_or_raise(comm, check)
         check_steps(comm, f"{type(self).__name__}.fit")
         names = getattr(self, "feature_names_in_", None)
         settings = {
@@ -131,19 +135,19 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             and zlib.crc32(ascii([*names]).encode()),
             "y.shape[1:]": rows.y.shape[1:],
         }
-        agree(comm, f"{type(self).__name__}.fit", settings)
+        require_same(comm, f"{type(self).__name__}.fit", settings)
         if not comm.allreduce(float(rows.weights.sum())):
             raise ValueError("There are no rows on any rank, or every sample weight is zero.")
         with shared_cores(comm):
-            return self._solve(comm, rows, watch)
+            return self._solve(comm, rows, monitor)
 
     def _settings(self) -> dict[str, Any]:
-        """The parameters, on which the ranks must agree."""
+        """Returns the parameters that must be the same on every rank."""
         return {name: _plain(value) for name, value in self.get_params(deep=False).items()}
 
     def _check_rows(self, X: Any, y: Any, sample_weight: ArrayLike | None, least: int) -> Rows:
         if not least and getattr(X, "shape", ())[:1] == getattr(y, "shape", ())[:1] == (0,):
-            # scikit-learn's check of y wants rows
+            # scikit-learn's check of y refuses an empty array
             return Rows(self._matrix(X, reset=True), np.asarray(y), np.empty(0))
         matrix, targets = self._validated(
             X, unpadded(y), ensure_min_samples=least, multi_output=self._several_targets
@@ -163,7 +167,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return self._validated(X, ensure_min_samples=0, reset=reset)
 
     def _stored(self) -> list[str]:
-        """The attributes that a model file holds: arrays, numbers or strings."""
+        """Names the attributes that a model file holds: arrays, numbers or strings."""
         return [name for name in vars(self) if name.endswith("_")] + [*self._private_state]
 
     def __sklearn_tags__(self) -> Any:
@@ -174,8 +178,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        """An unfitted one keeps its communicator, and so refuses to be pickled: in another process
-        it would fit one rank's rows without a word."""
+        """Drops the communicator of a fitted estimator.
+
+        An unfitted one keeps it, and so cannot be pickled: in another process it would silently fit
+        one rank's rows.
+        """
         state = dict(super().__getstate__())
         if "n_features_in_" not in state:
             return state
@@ -191,20 +198,20 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return self
 
     def __sklearn_clone__(self: E) -> E:
-        twin: E = super().__sklearn_clone__()
+        other: E = super().__sklearn_clone__()
         if self._lost_comm:
-            twin._lost_comm = True
-        return twin
+            other._lost_comm = True
+        return other
 
     def __copy__(self: E) -> E:
-        twin = type(self).__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        other = type(self).__new__(type(self))
+        other.__dict__.update(vars(self))
+        return other
 
     def __deepcopy__(self: E, memo: dict[int, Any]) -> E:
-        twin = memo[id(self)] = copy.copy(self)
-        twin.__dict__.update(copy.deepcopy(vars(self), memo))
-        return twin
+        other = memo[id(self)] = copy.copy(self)
+        other.__dict__.update(copy.deepcopy(vars(self), memo))
+        return other
 
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
@@ -258,17 +265,19 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         """The accuracy over all ranks' rows. Collective."""
 
         def count() -> tuple[float, float]:
-            guess, truth = self.predict(X), np.asarray(unpadded(y))
+            predicted, truth = self.predict(X), np.asarray(unpadded(y))
             truth = labels("y", truth[:, 0] if truth.shape[1:] == (1,) else truth)
-            if len(truth) != len(guess):
-                raise ValueError(f"X has {len(guess)} rows, but y has {len(truth)}.")
-            if len(truth) and is_text(truth) != is_text(guess):
+            if len(truth) != len(predicted):
+                raise ValueError(f"X has {len(predicted)} rows, but y has {len(truth)}.")
+            if len(truth) and is_text(truth) != is_text(predicted):
                 raise ValueError("Of y and the model's classes, one is text and one is numbers.")
             weights = row_weights(sample_weight, len(truth))
-            return float(weights @ (guess == truth)) if len(truth) else 0.0, float(weights.sum())
+            return float(weights @ (predicted == truth)) if len(truth) else 0.0, float(
+                weights.sum()
+            )
 
-        comm = or_alone(self.comm)
-        right, total = comm.allreduce(together(comm, count))
+        comm = comm_or_serial(self.comm)
+        right, total = comm.allreduce(all_or_raise(comm, count))
         if not total:
             raise ValueError("There are no rows on any rank, or every sample weight is zero.")
         return float(right / total)
@@ -288,18 +297,20 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         """R² over all ranks' rows; of several targets, its mean. Collective."""
 
         def check() -> tuple[Floats, Floats, Floats]:
-            guess, truth = self.predict(X), self._check_targets(np.asarray(unpadded(y)))
-            guess, truth = (a[:, None] if a.ndim == 1 else a for a in (guess, truth))
-            if truth.shape != guess.shape:
-                raise ValueError(f"y has shape {truth.shape}, but the predictions {guess.shape}.")
-            return guess, truth, row_weights(sample_weight, len(truth))
+            predicted, truth = self.predict(X), self._check_targets(np.asarray(unpadded(y)))
+            predicted, truth = (a[:, None] if a.ndim == 1 else a for a in (predicted, truth))
+            if truth.shape != predicted.shape:
+                raise ValueError(
+                    f"y has shape {truth.shape}, but the predictions {predicted.shape}."
+                )
+            return predicted, truth, row_weights(sample_weight, len(truth))
 
-        comm = or_alone(self.comm)
-        guess, truth, weights = together(comm, check)
+        comm = comm_or_serial(self.comm)
+        predicted, truth, weights = all_or_raise(comm, check)
         total, sums = comm.allreduce((float(weights.sum()), weights @ truth))
         if not total:
             raise ValueError("There are no rows on any rank, or every sample weight is zero.")
-        own = weights @ (truth - guess) ** 2, weights @ (truth - sums / total) ** 2
+        own = weights @ (truth - predicted) ** 2, weights @ (truth - sums / total) ** 2
         error, spread = comm.allreduce(own)
         unexplained = np.divide(error, spread, out=np.sign(error), where=spread > 0)
         return float(1 - unexplained.mean())

@@ -1,7 +1,7 @@
 """Checks that every rank's rows reach an estimator through the same fitted transformers.
 
 scikit-learn tells an estimator nothing of the pipeline that fits it, so the pipelines are found on
-the call stack. Their steps are compared by what they hold, as plain values that need no pickle.
+the call stack. Their steps are compared by their attributes, as plain values that need no pickle.
 """
 
 import inspect
@@ -18,10 +18,10 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
+from pycollective.train._base.consistency import all_or_raise
 
 Leaf = str | NDArray[Any]
-Step = tuple[str, dict[str, Leaf]]  # its name and class, and what it holds
+Step = tuple[str, dict[str, Leaf]]  # its name and class, and its flattened attributes
 
 FITS = ("fit", "_fit", "fit_transform", "fit_predict")
 # These say how a fit was run or what it saw, and have no part in `transform`.
@@ -43,7 +43,7 @@ def _is(value: Any, module: str, name: str) -> bool:
 
 
 def _upstream() -> list[tuple[str, Any]] | None:
-    """The steps that the caller's rows have been through, in order. None outside a pipeline."""
+    """Returns the steps that the caller's rows have been through, or None outside a pipeline."""
     found: dict[int, list[tuple[str, Any]]] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -61,7 +61,7 @@ def _checksum(value: Any) -> str:
 
 
 def _leaves(path: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Leaf]]:
-    """`value` as arrays of numbers and as text, which are the same in any process."""
+    """Flattens `value` into named arrays and strings, which are the same in any process."""
     if id(value) in above or isinstance(value, pc.Communicator):
         return
     above = (*above, id(value))
@@ -122,7 +122,7 @@ def _pickled_parts(value: Any) -> list[Any]:
 
 
 def _learned(step: Any) -> dict[str, Any]:
-    """The attributes that decide what a step does to a row."""
+    """Returns the attributes that decide how a step transforms a row."""
     held = getattr(step, "__dict__", {})
     if "best_estimator_" in held:
         return {"best_estimator_": step.best_estimator_}
@@ -138,6 +138,7 @@ def _learned(step: Any) -> dict[str, Any]:
 
 
 def _members(step: Any) -> list[tuple[str, Any]]:
+    """Returns the named steps of a Pipeline, a FeatureUnion or a ColumnTransformer."""
     kinds = [
         ("pipeline", "Pipeline"),
         ("pipeline", "FeatureUnion"),
@@ -150,7 +151,7 @@ def _members(step: Any) -> list[tuple[str, Any]]:
 
 
 def _describe(name: str, step: Any) -> Iterator[Step]:
-    """A step, after the steps that it is made of, so that the innermost culprit is named."""
+    """Flattens a step. Its inner steps come first, so that an error names the innermost."""
     while _is(step, "sklearn.frozen", "FrozenEstimator"):
         step = step.estimator
     if hasattr(step, "fit_resample"):  # imbalanced-learn's samplers only choose rows
@@ -165,8 +166,10 @@ def _describe(name: str, step: Any) -> Iterator[Step]:
 
 
 def _same(first: Leaf | None, other: Leaf | None, least: float) -> bool:
-    """Fractions may differ by rounding, as sums over the same values in another order do. That is
-    relative to the greatest of them, or to `least`."""
+    """Compares two leaves. Non-integers may differ by rounding, as reordered sums do.
+
+    The tolerance is relative to the greatest value, or to `least` if that is greater.
+    """
     if not (isinstance(first, np.ndarray) and isinstance(other, np.ndarray)):
         return type(first) is type(other) and first == other
     if first.shape != other.shape:
@@ -196,9 +199,9 @@ def _difference(first: list[Step], own: list[Step], ranks: str) -> str | None:
 
 
 def check_steps(comm: pc.Communicator, caller: str) -> None:
-    """Raises on every rank if the pipelines that are fitting the caller differ so far.
+    """Raises on every rank if the pipeline steps before the calling estimator differ.
 
-    A rank that calls the estimator without a pipeline, as one without rows may, has no say.
+    A rank that calls the estimator without a pipeline, as one without rows may, is not compared.
     """
     if comm.size == 1:
         return
@@ -207,7 +210,7 @@ def check_steps(comm: pc.Communicator, caller: str) -> None:
     if sum(inside) < 2:
         return
     root = inside.index(True)
-    own = together(comm, lambda: [one for step in upstream or () for one in _describe(*step)])
+    own = all_or_raise(comm, lambda: [one for step in upstream or () for one in _describe(*step)])
     first = comm.broadcast(own if comm.rank == root else [], root=root)
     ranks = f"ranks {root} and {comm.rank}"
     difference = None if upstream is None else _difference(first, own, ranks)

@@ -12,14 +12,14 @@ import scipy.sparse
 from sklearn.utils import check_random_state
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
-from pycollective.train._base.arguments import Floats, choice, real, whole
-from pycollective.train._base.estimator import Estimator, Outcome, Rows, Watch
-from pycollective.train._base.row_sampler import Lottery, common_seed
+from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
+from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._base.estimator import Estimator, FitResult, Monitor, Rows
+from pycollective.train._base.row_sampler import RowSampler, common_seed
 from pycollective.train._boosting import bins
 from pycollective.train._boosting.fixed_point import Longs
 from pycollective.train._boosting.forest import Forest
-from pycollective.train._boosting.grower import Grower, Limits
+from pycollective.train._boosting.grower import TreeGrower, TreeParameters
 from pycollective.train._boosting.history import History
 from pycollective.train._boosting.objective import Loss, Objective
 from pycollective.train._storage.checkpoint import Checkpoint
@@ -30,10 +30,10 @@ WIDEST_WEIGHT_RATIO = 1e8  # a hessian is rounded to 2**-36 of the largest
 
 def _check_weight_range(comm: pc.Communicator, weights: Floats, count: int) -> None:
     largest = comm.allreduce(float(weights.max(initial=0)), "max")
-    faint = comm.allreduce(int((weights < largest / WIDEST_WEIGHT_RATIO).sum()))
-    if 2 * faint > count:
+    light = comm.allreduce(int((weights < largest / WIDEST_WEIGHT_RATIO).sum()))
+    if 2 * light > count:
         warnings.warn(
-            f"{faint:,} of the {count:,} rows weigh less than {1 / WIDEST_WEIGHT_RATIO:g} of the "
+            f"{light:,} of the {count:,} rows weigh less than {1 / WIDEST_WEIGHT_RATIO:g} of the "
             "heaviest, so the trees may lose them to rounding. Narrow the range of sample_weight "
             "and class_weight.",
             stacklevel=7,
@@ -62,25 +62,27 @@ class Boosting(Estimator):
     random_state: Any
 
     def _check_parameters(self) -> None:
-        real("learning_rate", self.learning_rate, positive=True)
-        real("l2_regularization", self.l2_regularization)
-        real("max_features", self.max_features, 1, positive=True)
-        real("tol", self.tol)
-        whole("max_iter", self.max_iter, 1)
-        whole("max_leaf_nodes", 2 if self.max_leaf_nodes is None else self.max_leaf_nodes, 2)
-        whole("max_depth", 1 if self.max_depth is None else self.max_depth, 1)
-        whole("min_samples_leaf", self.min_samples_leaf, 1)
-        whole("n_iter_no_change", self.n_iter_no_change, 1)
-        whole("verbose", self.verbose, 0)
-        if whole("max_bins", self.max_bins, 2) > 255:
+        check_real("learning_rate", self.learning_rate, positive=True)
+        check_real("l2_regularization", self.l2_regularization)
+        check_real("max_features", self.max_features, 1, positive=True)
+        check_real("tol", self.tol)
+        check_integer("max_iter", self.max_iter, 1)
+        check_integer(
+            "max_leaf_nodes", 2 if self.max_leaf_nodes is None else self.max_leaf_nodes, 2
+        )
+        check_integer("max_depth", 1 if self.max_depth is None else self.max_depth, 1)
+        check_integer("min_samples_leaf", self.min_samples_leaf, 1)
+        check_integer("n_iter_no_change", self.n_iter_no_change, 1)
+        check_integer("verbose", self.verbose, 0)
+        if check_integer("max_bins", self.max_bins, 2) > 255:
             raise ValueError(f"max_bins={self.max_bins} must be from 2 to 255.")
         if isinstance(self.validation_fraction, numbers.Integral):
-            whole("validation_fraction", self.validation_fraction, 1)
+            check_integer("validation_fraction", self.validation_fraction, 1)
         elif self.validation_fraction is not None:
-            real("validation_fraction", self.validation_fraction, 1, positive=True)
-        choice("warm_start", self.warm_start, True, False)
-        choice("early_stopping", self.early_stopping, "auto", True, False)
-        choice("scoring", self.scoring, "loss")
+            check_real("validation_fraction", self.validation_fraction, 1, positive=True)
+        check_choice("warm_start", self.warm_start, True, False)
+        check_choice("early_stopping", self.early_stopping, "auto", True, False)
+        check_choice("scoring", self.scoring, "loss")
         check_random_state(self.random_state)
 
     def _is_warm(self) -> bool:
@@ -94,8 +96,10 @@ class Boosting(Estimator):
             settings["earlier trees with checksum"] = zlib.crc32(self._nodes.tobytes())
         return settings
 
-    def _hold_out(self, comm: pc.Communicator, lottery: Lottery, rows: Rows) -> tuple[Longs, Longs]:
-        """The rows to train on and those to validate on. One without weight is neither."""
+    def _validation_split(
+        self, comm: pc.Communicator, sampler: RowSampler, rows: Rows
+    ) -> tuple[Longs, Longs]:
+        """Returns the training rows and the validation rows. Rows of weight 0 are in neither."""
         live = np.flatnonzero(rows.weights)
         total, share = comm.allreduce(len(live)), self.validation_fraction
         many = total > MOST_ROWS_WITHOUT_EARLY_STOPPING
@@ -107,17 +111,22 @@ class Boosting(Estimator):
             raise ValueError(
                 f"validation_fraction={share} leaves none of {total} rows to train on."
             )
-        held = lottery.draw(live, count)
-        return live[~held], live[held]
+        held_out = sampler.draw(live, count)
+        return live[~held_out], live[held_out]
 
     def _grower(
-        self, comm: pc.Communicator, lottery: Lottery, rows: Rows, kept: Longs, goal: Objective
-    ) -> Grower:
-        sample = kept[lottery.draw(kept, bins.SAMPLE_ROWS)]
-        # A split leaves all zeros on one side, so the other needs that many rows without one.
-        least = max(self.min_samples_leaf - max(goal.count - bins.SAMPLE_ROWS, 0), 1)
+        self,
+        comm: pc.Communicator,
+        sampler: RowSampler,
+        rows: Rows,
+        train_rows: Longs,
+        training: Objective,
+    ) -> TreeGrower:
+        sample = train_rows[sampler.draw(train_rows, bins.SAMPLE_ROWS)]
+        # A split leaves all zeros on one side, so the other needs that many nonzero rows.
+        least = max(self.min_samples_leaf - max(training.count - bins.SAMPLE_ROWS, 0), 1)
         found = bins.find_bins(comm, rows.X[sample], rows.weights[sample], self.max_bins, least)
-        limits = Limits(
+        parameters = TreeParameters(
             self.max_leaf_nodes or math.inf,
             self.max_depth or math.inf,
             int(self.min_samples_leaf),
@@ -125,10 +134,11 @@ class Boosting(Estimator):
             float(self.max_features),
             float(self.learning_rate),
         )
-        binned = together(comm, lambda: bins.bin_rows(found, rows.X, kept))
-        return Grower(comm, found, binned, goal, limits)
+        binned = all_or_raise(comm, lambda: bins.bin_rows(found, rows.X, train_rows))
+        return TreeGrower(comm, found, binned, training, parameters)
 
     def _earlier(self) -> History | None:
+        """Returns the trees and losses of the last fit, for a warm start."""
         if not self._is_warm():
             return None
         if self.max_iter < self.n_iter_:
@@ -139,56 +149,62 @@ class Boosting(Estimator):
         losses = ((-scores).tolist() for scores in (self.train_score_, self.validation_score_))
         return History(self._baseline, Forest(self._nodes, self._roots).trees(), *losses)
 
-    def _boost(self, comm: pc.Communicator, rows: Rows, loss: Loss, watch: Watch) -> Outcome:
+    def _boost(self, comm: pc.Communicator, rows: Rows, loss: Loss, monitor: Monitor) -> FitResult:
         if scipy.sparse.issparse(rows.X) and not rows.X.has_canonical_format:
             rows = rows._replace(X=rows.X.copy())
             rows.X.sum_duplicates()
         seed = common_seed(comm, 0 if self.random_state is None else self.random_state)
-        lottery = Lottery(comm, len(rows.y), seed)
-        kept, held = self._hold_out(comm, lottery, rows)
-        goal, trial = (Objective(comm, loss, rows.y[i], rows.weights[i]) for i in (kept, held))
-        _check_weight_range(comm, rows.weights[kept], goal.count)
-        grower, held_rows = self._grower(comm, lottery, rows, kept, goal), rows.X[held]
+        sampler = RowSampler(comm, len(rows.y), seed)
+        train_rows, held_out = self._validation_split(comm, sampler, rows)
+        training, validation = (
+            Objective(comm, loss, rows.y[i], rows.weights[i]) for i in (train_rows, held_out)
+        )
+        _check_weight_range(comm, rows.weights[train_rows], training.count)
+        grower, X_validation = (
+            self._grower(comm, sampler, rows, train_rows, training),
+            rows.X[held_out],
+        )
 
         settings = {**self._settings(), "columns": rows.X.shape[1]}
-        file = Checkpoint(watch.checkpoint, comm, "boosting", settings)
+        file = Checkpoint(monitor.checkpoint, comm, "boosting", settings)
         saved = file.load((loss.outputs,), self.max_iter)
         history = History.of(saved) if saved else self._earlier()
-        history = history or History(comm.broadcast(goal.best_constant()))
-        goal.scores[...] = trial.scores[...] = history.baseline[:, None]
+        history = history or History(comm.broadcast(training.best_constant()))
+        training.scores[...] = validation.scores[...] = history.baseline[:, None]
         if history.trees:
             forest = Forest.of(history.trees)
             forest.check(rows.X.shape[1])
-            forest.add_to(goal.scores, rows.X[kept])
-            forest.add_to(trial.scores, held_rows)
-        history.begin(goal.evaluate(), [trial.evaluate()] if trial.count else [])
+            forest.add_to(training.scores, rows.X[train_rows])
+            forest.add_to(validation.scores, X_validation)
+        history.begin(training.evaluate(), [validation.evaluate()] if validation.count else [])
         if saved:
             file.verify(saved, history.training[-1])
 
-        stopping = bool(trial.count), self.n_iter_no_change, self.tol
+        stopping = bool(validation.count), self.n_iter_no_change, self.tol
         while history.iterations < self.max_iter:
             if self.do_early_stopping_ and history.has_stalled(*stopping):
                 break
             trees = [grower.grow(k, [seed, history.iterations, k]) for k in range(loss.outputs)]
             history.trees += trees
-            history.training.append(goal.evaluate())
-            if trial.count:
-                Forest.of(trees).add_to(trial.scores, held_rows)
-                history.validation.append(trial.evaluate())
+            history.training.append(training.evaluate())
+            if validation.count:
+                Forest.of(trees).add_to(validation.scores, X_validation)
+                history.validation.append(validation.evaluate())
             file.save(history.state())
-            self._report(comm, history, watch)
+            self._report(comm, history, monitor)
         file.save(history.state(), last=True)
-        return self._keep(history, bool(trial.count))
+        return self._keep(history, bool(validation.count))
 
-    def _report(self, comm: pc.Communicator, history: History, watch: Watch) -> None:
-        if watch.progress:
-            watch.progress(history.iterations, history.training[-1])
+    def _report(self, comm: pc.Communicator, history: History, monitor: Monitor) -> None:
+        if monitor.progress:
+            monitor.progress(history.iterations, history.training[-1])
         if self.verbose and comm.rank == 0:
-            held = "".join(f", validation loss {loss:.6g}" for loss in history.validation[-1:])
+            held_out = "".join(f", validation loss {loss:.6g}" for loss in history.validation[-1:])
             loss = history.training[-1]
-            print(f"iteration {history.iterations}: loss {loss:.6g}{held}", flush=True)
+            print(f"iteration {history.iterations}: loss {loss:.6g}{held_out}", flush=True)
 
-    def _keep(self, history: History, validated: bool) -> Outcome:
+    def _keep(self, history: History, validated: bool) -> FitResult:
+        """Sets the fitted attributes."""
         self._baseline: Floats = history.baseline
         forest = Forest.of(history.trees)
         self._nodes: Any = forest.nodes
@@ -200,10 +216,10 @@ class Boosting(Estimator):
         message = f"It has grown {len(history.trees):,} trees."
         if self.n_iter_ < self.max_iter:
             message += f" The {'validation ' * validated}loss no longer falls by tol."
-        return Outcome(history.training[-1], self.n_iter_, True, message)
+        return FitResult(history.training[-1], self.n_iter_, True, message)
 
     def _stages(self, X: Any, each: bool) -> Iterator[Floats]:
-        """The scores, with a column for each output: after each iteration, or after the last."""
+        """Yields the raw scores, a column for each output: after `each` iteration, or the last."""
         X, forest = self._matrix(X), Forest(self._nodes, self._roots)
         forest.check(X.shape[1])
         X = X if scipy.sparse.issparse(X) else np.ascontiguousarray(X)

@@ -1,4 +1,4 @@
-"""Bin edges from a sample of all ranks' rows. Each rank finds those of its share of the columns."""
+"""Finds bin edges from a sample of all ranks' rows. Each rank does a share of the columns."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -12,14 +12,16 @@ import pycollective as pc
 from pycollective.train._base.arguments import Floats
 from pycollective.train._base.estimator import Matrix
 from pycollective.train._boosting import _trees
-from pycollective.train._boosting.fixed_point import Longs, whole_weights
+from pycollective.train._boosting.fixed_point import Longs, integer_weights
 
 SAMPLE_ROWS = 200_000
 
 
 class Bins(NamedTuple):
-    """A feature is a column that can be split. It has a slot of a histogram for each of its bins,
-    and then one for missing values."""
+    """The bins of each feature, which is a column that can be split.
+
+    A histogram has a slot for each bin of a feature, and then one for its missing values.
+    """
 
     columns: Longs  # of each feature
     offsets: NDArray[np.int32]  # each feature's first slot, and the number of all
@@ -27,7 +29,7 @@ class Bins(NamedTuple):
 
 
 def _edges(values: Floats, weights: Floats, most: int) -> Floats:
-    """The edges of up to `most` bins of about equal weight, for sorted, distinct values."""
+    """Returns the edges of up to `most` bins of about equal weight, for sorted, distinct values."""
     with np.errstate(invalid="ignore"):
         middles = values[:-1] / 2 + values[1:] / 2
     middles = np.where((values[:-1] <= middles) & (middles < values[1:]), middles, values[:-1])
@@ -44,7 +46,10 @@ def _edges(values: Floats, weights: Floats, most: int) -> Floats:
 
 
 def _uppers(column: Floats, weights: Floats, zeros: float, most: int) -> Floats | None:
-    """`zeros` is the weight of rows that a sparse column leaves out."""
+    """Returns the upper bounds of a column's bins, or None if it is constant.
+
+    `zeros` is the weight of the rows that a sparse column leaves out.
+    """
     if zeros:
         column, weights = np.append(column, 0), np.append(weights, zeros)
     alike = weights.min() == weights.max()
@@ -62,8 +67,10 @@ def _uppers(column: Floats, weights: Floats, zeros: float, most: int) -> Floats 
 def _columns(
     comm: pc.Communicator, sample: Matrix, weights: Floats, least: int
 ) -> Iterator[tuple[int, Floats, Floats, float]]:
-    """This rank's columns of all ranks' samples, if they have `least` values that are not zero:
-    each one's number, its values, their weights, and the weight of the zeros that it omits."""
+    """Transposes the sample, and yields this rank's columns that have `least` nonzero values.
+
+    Each comes as its index, its values, their weights, and the weight of the zeros that it omits.
+    """
     cuts = [sample.shape[1] * rank // comm.size for rank in range(comm.size + 1)]
     first, width = cuts[comm.rank], cuts[comm.rank + 1] - cuts[comm.rank]
     weights = np.concatenate(comm.allgather(weights))
@@ -75,9 +82,13 @@ def _columns(
                 yield first + j, column, weights, 0
         return
     entries = scipy.sparse.coo_array(sample)
-    kept = entries.data != 0
+    nonzero = entries.data != 0
     before = sum(comm.allgather(sample.shape[0])[: comm.rank])
-    own = entries.col[kept], entries.row[kept].astype(np.int64) + before, entries.data[kept]
+    own = (
+        entries.col[nonzero],
+        entries.row[nonzero].astype(np.int64) + before,
+        entries.data[nonzero],
+    )
     masks = ((a <= own[0]) & (own[0] < b) for a, b in pairwise(cuts))
     pieces = comm.alltoall([tuple(part[mask] for part in own) for mask in masks])
     columns, rows, values = map(np.concatenate, zip(*pieces, strict=True))
@@ -92,9 +103,9 @@ def _columns(
 def find_bins(
     comm: pc.Communicator, sample: Matrix, weights: Floats, most: int, least: int
 ) -> Bins:
-    """A column with fewer than `least` values other than zero is not a feature."""
+    """Bins every column that has at least `least` nonzero values. Collective."""
     columns, uppers = [], []
-    whole = whole_weights(comm, weights)[0]
+    whole = integer_weights(comm, weights)[0]
     for number, column, theirs, zeros in _columns(comm, sample, whole, least):
         if (found := _uppers(column, theirs, zeros, most)) is not None:
             columns.append(number)
@@ -108,7 +119,7 @@ def find_bins(
 
 
 def bin_rows(bins: Bins, X: Matrix, rows: Longs) -> _trees.BinnedRows:
-    """A sparse X must be in canonical form."""
+    """Replaces the values of X[rows] by their bins. A sparse X must be in canonical form."""
     columns, offsets, uppers = bins
     if len(rows) >= 2**31:
         raise ValueError(f"A rank can take 2³¹ rows, but has {len(rows):,}. Use more ranks.")

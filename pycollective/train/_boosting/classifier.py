@@ -1,4 +1,4 @@
-"""Boosted trees for two classes or more."""
+"""Gradient-boosted trees for classification."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,8 +8,8 @@ import scipy.special
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, choice
-from pycollective.train._base.estimator import Classifier, Outcome, Rows, Watch
+from pycollective.train._base.arguments import Floats, check_choice
+from pycollective.train._base.estimator import Classifier, FitResult, Monitor, Rows
 from pycollective.train._boosting.base import Boosting
 from pycollective.train._boosting.fixed_point import group_sums
 from pycollective.train._boosting.objective import Loss
@@ -82,7 +82,7 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
         self.comm = comm
 
     def _check_parameters(self) -> None:
-        choice("loss", self.loss, "log_loss")
+        check_choice("loss", self.loss, "log_loss")
         super()._check_parameters()
 
     def _class_totals(
@@ -90,7 +90,7 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
     ) -> Floats:
         return group_sums(comm, y, weights, count)
 
-    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
+    def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
         before = getattr(self, "classes_", np.empty(0))
         rows = self._encode(comm, rows)
         if self._is_warm() and before.tolist() != self.classes_.tolist():
@@ -99,7 +99,7 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
             )
         count = len(self.classes_)
         loss = Loss("multinomial", count) if count > 2 else Loss("binomial")
-        return self._boost(comm, rows, loss, watch)
+        return self._boost(comm, rows, loss, monitor)
 
     def _classes(self, scores: Floats) -> NDArray[Any]:
         best = (scores[:, 0] > 0).astype(np.intp) if scores.shape[1] == 1 else scores.argmax(axis=1)

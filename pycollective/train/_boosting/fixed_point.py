@@ -1,4 +1,4 @@
-"""Sums over all ranks' rows that do not depend on which rank has which.
+"""Fixed-point sums, which do not depend on how the rows are divided among the ranks.
 
 Floats give different sums in different orders, and integers do not. So each term is rounded to a
 multiple of one power of two, the least with which no sum can overflow.
@@ -19,11 +19,12 @@ DOUBLE_BITS = 52  # up to which np.bincount's sums of whole numbers are exact
 
 
 def term_bits(count: int, total_bits: int = 62) -> int:
+    """Returns the bits that each of `count` terms may have without overflowing their sum."""
     return total_bits - count.bit_length()
 
 
 def scale_for(largest: float, bits: int) -> float:
-    """The power of two that brings `largest` just below 2**bits."""
+    """Returns the power of two that brings `largest` just below 2**bits."""
     if not math.isfinite(largest):
         raise ValueError(
             "The loss overflowed. Rescale y or sample_weight, or lower the learning rate."
@@ -41,14 +42,17 @@ def exact_sum(comm: pc.Communicator, values: Floats) -> float:
     return float(comm.allreduce(rounded_sum(values, scale)) / scale)
 
 
-def whole_weights(comm: pc.Communicator, weights: Floats) -> tuple[Floats, float]:
-    """Whole numbers whose sums a double holds exactly, and their scale. Only 0 becomes 0."""
+def integer_weights(comm: pc.Communicator, weights: Floats) -> tuple[Floats, float]:
+    """Scales weights to integers whose sums a double holds exactly. Only 0 becomes 0.
+
+    Returns them and the scale.
+    """
     scale = common_scale(comm, weights, DOUBLE_BITS)
     return np.ceil(weights * scale), scale
 
 
 def group_sums(comm: pc.Communicator, groups: NDArray[Any], weights: Floats, count: int) -> Floats:
-    whole, scale = whole_weights(comm, weights)
+    whole, scale = integer_weights(comm, weights)
     sums: Floats = comm.allreduce(np.bincount(groups, whole, count).astype(np.float64)) / scale
     return sums
 
@@ -56,8 +60,10 @@ def group_sums(comm: pc.Communicator, groups: NDArray[Any], weights: Floats, cou
 def group_quantiles(
     comm: pc.Communicator, values: Floats, whole: Floats, groups: Longs, count: int, level: float
 ) -> Floats:
-    """For each group, the least of its values at or below which lies `level` of its weight.
-    A round settles one byte of each answer, and drops the values that do not begin so."""
+    """Returns each group's weighted quantile at `level`, by radix selection. Collective.
+
+    A round settles one byte of each answer, and drops the values that begin otherwise.
+    """
     sign, every = np.uint64(1 << 63), np.arange(count)
     bits = values.view(np.uint64)
     keys = np.where(bits & sign, ~bits, bits | sign)  # in the order of the floats

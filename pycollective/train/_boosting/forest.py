@@ -30,7 +30,7 @@ class Forest(NamedTuple):
         return [part.tolist() for part in np.split(self.nodes, self.roots)[1:]]
 
     def check(self, width: int) -> None:
-        """The compiled walk trusts the nodes, which may have come from a file."""
+        """Raises if the nodes are damaged, as a file's may be. The compiled code does not check."""
         nodes, roots = self
         sound = nodes.dtype == NODE and roots.dtype == np.int64 and nodes.ndim == roots.ndim == 1
         if sound:
@@ -44,7 +44,7 @@ class Forest(NamedTuple):
             raise ValueError(f"The model's trees are damaged, or are not for {width} columns.")
 
     def add_to(self, scores: Floats, X: Matrix) -> None:
-        """`scores` has a row for each output, and a column for each row of X."""
+        """Adds the trees' predictions to `scores`, which has shape (outputs, rows of X)."""
         if scipy.sparse.issparse(X):
             values = np.ascontiguousarray(X.data, np.float64)
             columns, starts = (np.ascontiguousarray(a, np.int64) for a in (X.indices, X.indptr))

@@ -1,4 +1,4 @@
-"""What a run has so far: its trees and losses. It tells when to stop, and goes to a checkpoint."""
+"""The trees and losses of a fit so far, for early stopping and for checkpoints."""
 
 from dataclasses import dataclass, field
 
@@ -14,14 +14,14 @@ class History:
     # The mean losses, before the first iteration and after each.
     training: list[float] = field(default_factory=list)
     validation: list[float] = field(default_factory=list)
-    comparable: int = 0  # the first of those that is of the present rows
+    comparable: int = 0  # the index of the first loss that was measured on the present rows
 
     @property
     def iterations(self) -> int:
         return len(self.trees) // len(self.baseline)
 
     def begin(self, training: float, validation: list[float]) -> None:
-        """Takes the losses of the trees so far, which may have been fitted to other rows."""
+        """Records the current losses of the trees so far, which may have been fitted to other rows."""
         if self.training[-1:] != [training] or self.validation[-1:] != validation:
             self.training[-1:], self.validation[-1:] = [training], validation
             self.comparable = len(self.validation if validation else self.training) - 1

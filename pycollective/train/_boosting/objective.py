@@ -1,4 +1,4 @@
-"""The loss over a set of rows that is spread over the ranks, at the scores that they have now."""
+"""The loss and its derivatives over all ranks' rows, at their current scores."""
 
 import math
 from typing import NamedTuple
@@ -21,24 +21,28 @@ class Loss(NamedTuple):
 
     @property
     def is_quantile(self) -> bool:
-        """It has no curvature, so a leaf's value is a quantile of its errors."""
+        """Whether the loss has no curvature, so that a leaf's value is a quantile of its errors."""
         return self.name in ("absolute_error", "quantile")
 
 
 class Objective:
-    """Its methods are collective, and give the same bits however the rows are divided."""
+    """The labels, scores and derivatives of a set of rows.
+
+    The methods are collective, and give the same bits however the rows are divided.
+    """
 
     def __init__(self, comm: pc.Communicator, loss: Loss, y: Floats, weights: Floats) -> None:
         self._comm, self.loss = comm, loss
         self._y, self._weights = np.ascontiguousarray(y, np.float64), weights
         self.count: int = comm.allreduce(len(y))
         self.weight = fixed_point.exact_sum(comm, weights)
-        self._whole = fixed_point.whole_weights(comm, weights)[0] if loss.is_quantile else weights
+        self._whole = fixed_point.integer_weights(comm, weights)[0] if loss.is_quantile else weights
         self._losses = np.empty(len(y))
         self.scores, self.gradients, self.hessians = np.zeros((3, loss.outputs, len(y)))
         self.gradient_scale = self.hessian_scale = 1.0
 
     def best_constant(self) -> Floats:
+        """Returns the baseline: the constant score of each output that minimises the loss."""
         comm, (name, outputs, _) = self._comm, self.loss
         if self.loss.is_quantile:
             return self._quantiles(self._y, self._whole, np.zeros(len(self._y), np.int64), 1)
@@ -51,7 +55,7 @@ class Objective:
         return np.array([mean if name == "squared_error" else math.log(mean or LEAST_SHARE)])
 
     def evaluate(self) -> float:
-        """The mean loss. It also sets the derivatives, and their scales in fixed point."""
+        """Returns the mean loss, and updates the derivatives and their fixed-point scales."""
         rows = self.scores, self._y, self._weights, self._losses, self.gradients, self.hessians
         own = _trees.differentiate(self.loss.name, self.loss.level, *rows)
         loss, gradient, hessian = self._comm.allreduce(np.array(own), "max").tolist()
@@ -63,7 +67,7 @@ class Objective:
         return total / scale / self.weight
 
     def best_steps(self, rows: NDArray[np.int32], leaves: Longs, count: int) -> Floats:
-        """What to add to the scores in each leaf, for a quantile loss. `leaves` has each row's."""
+        """Returns each leaf's value under a quantile loss. `leaves` has the leaf of each row."""
         errors = (self._y - self.scores[0])[rows]
         return self._quantiles(errors, self._whole[rows], leaves, count)
 

@@ -1,4 +1,4 @@
-"""Boosted trees for a number."""
+"""Gradient-boosted trees for regression."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, choice, real
-from pycollective.train._base.estimator import Outcome, Regressor, Rows, Watch
+from pycollective.train._base.arguments import Floats, check_choice, check_real
+from pycollective.train._base.estimator import FitResult, Monitor, Regressor, Rows
 from pycollective.train._boosting.base import Boosting
 from pycollective.train._boosting.objective import Loss
 
@@ -71,12 +71,12 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
         self.comm = comm
 
     def _check_parameters(self) -> None:
-        choice("loss", self.loss, *LOSSES)
-        if self.loss == "quantile" and real("quantile", self.quantile, 1, positive=True) == 1:
+        check_choice("loss", self.loss, *LOSSES)
+        if self.loss == "quantile" and check_real("quantile", self.quantile, 1, positive=True) == 1:
             raise ValueError(f"quantile={self.quantile} must be above 0 and below 1.")
         super()._check_parameters()
 
-    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
+    def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
         if self.loss in ("poisson", "gamma"):
             y = rows.y[rows.weights > 0]
             below, zero, above = comm.allreduce(tuple(int(x.sum()) for x in (y < 0, y == 0, y > 0)))
@@ -85,7 +85,7 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
             if below or not above:
                 raise ValueError("loss='poisson' needs no y below 0, and some above.")
         level = float(self.quantile or 0) if self.loss == "quantile" else 0.5
-        return self._boost(comm, rows, Loss(self.loss, 1, level), watch)
+        return self._boost(comm, rows, Loss(self.loss, 1, level), monitor)
 
     def _values(self, scores: Floats) -> Floats:
         return np.exp(scores[:, 0]) if self.loss in ("poisson", "gamma") else scores[:, 0]

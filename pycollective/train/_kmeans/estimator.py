@@ -1,4 +1,4 @@
-"""The estimator: its parameters, its runs, and its predictions."""
+"""The KMeans estimator."""
 
 import warnings
 import zlib
@@ -13,24 +13,24 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
-from pycollective.train._base.alone import or_alone
 from pycollective.train._base.arguments import (
     Floats,
-    choice,
+    check_choice,
+    check_integer,
+    check_real,
+    copier_to,
     is_cupy,
     on_host,
-    placer,
-    real,
     row_weights,
-    whole,
 )
-from pycollective.train._base.estimator import Estimator, Matrix, Outcome, Rows, Watch
-from pycollective.train._base.row_sampler import Lottery, common_seed
+from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._base.estimator import Estimator, FitResult, Matrix, Monitor, Rows
+from pycollective.train._base.row_sampler import RowSampler, common_seed
+from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._kmeans import gpu, seeding
-from pycollective.train._kmeans.holdings import Holdings
+from pycollective.train._kmeans.partition import Partition
 from pycollective.train._kmeans.points import Centres, Points, host_points
-from pycollective.train._kmeans.steps import Spread, settle, steps
+from pycollective.train._kmeans.steps import Spread, label_rows, steps
 from pycollective.train._linear.base import check_memory
 from pycollective.train._storage.checkpoint import Checkpoint, State
 
@@ -81,18 +81,19 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self.comm = comm
 
     def _check_parameters(self) -> None:
-        whole("n_clusters", self.n_clusters, 1)
-        whole("n_init", 1 if self.n_init == "auto" else self.n_init, 1)
-        whole("max_iter", self.max_iter, 1)
-        whole("verbose", self.verbose, 0)
-        real("tol", self.tol)
-        choice("balance", self.balance, True, False)
-        choice("algorithm", self.algorithm, "lloyd", "elkan")
+        check_integer("n_clusters", self.n_clusters, 1)
+        check_integer("n_init", 1 if self.n_init == "auto" else self.n_init, 1)
+        check_integer("max_iter", self.max_iter, 1)
+        check_integer("verbose", self.verbose, 0)
+        check_real("tol", self.tol)
+        check_choice("balance", self.balance, True, False)
+        check_choice("algorithm", self.algorithm, "lloyd", "elkan")
         if isinstance(self.init, str | None) or callable(self.init):
-            choice("init", self.init, "k-means||", "k-means++", "random")
+            check_choice("init", self.init, "k-means||", "k-means++", "random")
         check_random_state(self.random_state)
 
     def _given(self) -> Floats | None:
+        """Returns the initial centres, if `init` is an array."""
         if isinstance(self.init, str):
             return None
         init = self.init.toarray() if scipy.sparse.issparse(self.init) else on_host(self.init)
@@ -122,12 +123,12 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> "KMeans":
         """Clusters the rows of all ranks. Collective; a rank may have no rows."""
         with gpu.device_of(X):
-            outcome = self._fit(X, None, sample_weight, Watch())
+            outcome = self._fit(X, None, sample_weight, Monitor())
         if self._empty_clusters:
             warnings.warn(f"KMeans: {outcome.message}", ConvergenceWarning, 2)
         return self
 
-    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
+    def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
         (count, width), given = rows.X.shape, self._given()
         total, doubles = comm.allreduce((count, count * int(rows.X.dtype != np.float32)))
         if total < self.n_clusters:
@@ -135,13 +136,13 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         check_memory(comm, width, self.n_clusters, 8 if given is not None else 40)
         automatic = 10 if given is None and self.init == "random" else 1
         runs = automatic if self.n_init == "auto" or given is not None else int(self.n_init)
-        if watch.checkpoint and runs > 1:
+        if monitor.checkpoint and runs > 1:
             raise ValueError(f"A checkpoint holds one run of k-means, not n_init={runs}.")
 
         points, seed = _points(rows.X, rows.weights), common_seed(comm, self.random_state)
-        spread = Spread.of(comm, points) if self.tol or self.verbose or any(watch) else None
-        held, lottery, best = Holdings(comm, points), Lottery(comm, count, seed), None
-        file = Checkpoint(watch.checkpoint, comm, "k-means", self._settings())
+        spread = Spread.of(comm, points) if self.tol or self.verbose or any(monitor) else None
+        partition, sampler, best = Partition(comm, points), RowSampler(comm, count, seed), None
+        file = Checkpoint(monitor.checkpoint, comm, "k-means", self._settings())
         state = file.load((self.n_clusters, width), self.max_iter)
         if state and spread:
             # Version 1 summed sparse rows' squares with an error in proportion to the mean's.
@@ -151,16 +152,16 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             state = state._replace(objective=spread.squares)
         for run in range(runs):
             if run or not state:
-                start = self._start(comm, points, lottery, (seed + run) % 2**32)
+                start = self._start(comm, points, sampler, (seed + run) % 2**32)
                 state = State(start, 0, spread.squares if spread else 0, {"settled": False})
-            state = self._run(comm, held, state, spread, file, watch)
+            state = self._run(comm, partition, state, spread, file, monitor)
             centres = state.x.astype(np.float64 if doubles else np.float32)
-            inertia = settle(comm, held, centres.astype(np.float64))
+            inertia = label_rows(comm, partition, centres.astype(np.float64))
             if best is None or inertia < best[0] * (1 - 1e-12):  # and not by rounding alone
-                best = inertia, state, centres, held.own_labels()
+                best = inertia, state, centres, partition.own_labels()
         assert best
         self.inertia_, state, self.cluster_centers_, labels = best
-        self.n_iter_, self.labels_ = state.iteration, placer(rows.X)(labels)
+        self.n_iter_, self.labels_ = state.iteration, copier_to(rows.X)(labels)
         sizes = comm.allreduce(np.bincount(labels, minlength=self.n_clusters))
         self._empty_clusters: int = int((sizes == 0).sum())
         settled = state.solver["settled"]
@@ -171,41 +172,43 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         )
         if self._empty_clusters:
             message += f" {self._empty_clusters} of the clusters are empty. Are rows repeated?"
-        return Outcome(self.inertia_, self.n_iter_, settled, message)
+        return FitResult(self.inertia_, self.n_iter_, settled, message)
 
-    def _start(self, comm: pc.Communicator, points: Points, lottery: Lottery, seed: int) -> Floats:
+    def _start(
+        self, comm: pc.Communicator, points: Points, sampler: RowSampler, seed: int
+    ) -> Floats:
         if (given := self._given()) is not None:
             return given
         if self.init == "random":
-            centres = seeding.random_rows(comm, points, lottery, self.n_clusters)
+            centres = seeding.random_rows(comm, points, sampler, self.n_clusters)
         else:
-            centres = seeding.scalable(comm, points, lottery, self.n_clusters, seed)
+            centres = seeding.kmeans_parallel(comm, points, sampler, self.n_clusters, seed)
         return centres[np.arange(self.n_clusters) % len(centres)]
 
     def _run(
         self,
         comm: pc.Communicator,
-        held: Holdings,
+        partition: Partition,
         state: State,
         spread: Spread | None,
         file: Checkpoint,
-        watch: Watch,
+        monitor: Monitor,
     ) -> State:
-        """A state's objective is the rows' spread, by which a checkpoint knows its data."""
+        """Iterates from `state`. Its objective is the total sum of squares, to identify the data."""
         least = self.tol * spread.squares / spread.weight / len(spread.mean) if spread else 0
-        run = steps(comm, held, state.x)
+        run = steps(comm, partition, state.x)
         while state.iteration < self.max_iter and not state.solver["settled"]:
             step = next(run)
             settled = bool(not step.changed or step.shift <= least)
             state = State(step.centres, state.iteration + 1, state.objective, {"settled": settled})
             file.save(state)
-            if spread and watch.progress:
-                watch.progress(state.iteration, spread.inertia(step))
+            if spread and monitor.progress:
+                monitor.progress(state.iteration, spread.inertia(step))
             if spread and self.verbose and comm.rank == 0:
                 line = f"iteration {state.iteration}: inertia {spread.inertia(step):.9g}"
-                print(line + f", rows {held.counts.tolist()}" * bool(self.balance), flush=True)
+                print(line + f", rows {partition.counts.tolist()}" * bool(self.balance), flush=True)
             if self.balance and not settled:
-                held.balance(step.seconds, self.max_iter - state.iteration)
+                partition.balance(step.seconds, self.max_iter - state.iteration)
         file.save(state, last=True)
         return state
 
@@ -221,7 +224,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def predict(self, X: Any) -> Any:
         """The number of each row's nearest centre. Local."""
         with gpu.device_of(X):
-            return placer(X)(self._nearest(X).labels)
+            return copier_to(X)(self._nearest(X).labels)
 
     def transform(self, X: Any) -> Any:
         """The distance from each row to each centre. Local."""
@@ -237,8 +240,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
                 points = self._nearest(X, sample_weight)
                 return float(points.weights @ points.distances(self._centres()))
 
-        comm = or_alone(self.comm)
-        return -float(comm.allreduce(together(comm, inertia)))
+        comm = comm_or_serial(self.comm)
+        return -float(comm.allreduce(all_or_raise(comm, inertia)))
 
     @property
     def _n_features_out(self) -> int:

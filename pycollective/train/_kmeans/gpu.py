@@ -1,4 +1,4 @@
-"""Rows that are a CuPy array. A step brings only its sums from the GPU to the host."""
+"""k-means on a CuPy array. An iteration copies only its sums from the GPU to the host."""
 
 import contextlib
 import sys
@@ -15,12 +15,12 @@ CHUNK_NUMBERS = 1 << 24  # in one temporary array
 
 
 def device_of(X: Any) -> contextlib.AbstractContextManager[Any]:
-    """CuPy computes on the current device, which need not be the array's."""
+    """Makes the array's device current, since CuPy computes on the current device."""
     return X.device if is_cupy(X) else contextlib.nullcontext()
 
 
 def checked(X: Any, least: int) -> Any:
-    """As float32 or float64."""
+    """Checks a CuPy array, and returns it as contiguous float32 or float64."""
     if X.ndim != 2 or X.shape[0] < least or not X.shape[1] or X.dtype.kind not in "biuf":
         raise ValueError(
             f"X must be a 2-d array of real numbers with rows and columns, not {X.dtype}{X.shape}."
@@ -34,7 +34,7 @@ def checked(X: Any, least: int) -> Any:
 
 
 class GpuPoints(Points):
-    """Its device must be the current one."""
+    """Points on a GPU, which must be the current device."""
 
     def __init__(self, X: Any, weights: Floats) -> None:
         self._cupy = sys.modules["cupy"]
@@ -55,18 +55,20 @@ class GpuPoints(Points):
     def packed(self) -> Any:
         return on_host(self.X)
 
-    def holding(self, packed: Any, weights: Floats) -> Points:
-        points = super().holding(packed, weights)
+    def unpacked(self, packed: Any, weights: Floats) -> Points:
+        points = super().unpacked(packed, weights)
         return points if scipy.sparse.issparse(points.X) else GpuPoints(points.X, weights)
 
     def assign(self, centres: Centres, sums: Floats | None = None) -> int:
         cupy, (count, width) = self._cupy, centres.values.shape
         directions, offsets = map(cupy.asarray, centres.terms(self.X.dtype))
         own, changed = cupy.zeros((count, width + 2)), cupy.zeros((), np.int64)
-        doubt = centres.doubt(self.X.dtype)
+        error_bound = centres.error_bound(self.X.dtype)
         for which in self._chunks(count):
             rows = self.X[which]
-            scores = self._squares(rows, centres.values) if doubt else rows @ directions + offsets
+            scores = (
+                self._squares(rows, centres.values) if error_bound else rows @ directions + offsets
+            )
             labels = scores.argmin(axis=1).astype(np.int32)
             changed += (labels != self._labels[which]).sum()
             self._labels[which] = labels
@@ -93,7 +95,7 @@ class GpuPoints(Points):
         return out
 
     def _squares(self, rows: Any, centres: Floats) -> Any:
-        """The squared distance from each row to each centre, with nothing cancelled."""
+        """Returns the squared distance from each row to each centre, summed from differences."""
         there, out = self._cupy.asarray(centres), self._cupy.empty((len(rows), len(centres)))
         for label in range(len(centres)):
             gaps = rows - there[label]

@@ -1,4 +1,4 @@
-"""Rows in this process's memory, dense or CSR, and the sums over them that k-means needs."""
+"""Distances and cluster sums for the rows in this process's memory, dense or CSR."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,8 +17,10 @@ CANCELLED = 1e-6  # a sum this far below its terms keeps 10 of its 16 digits
 
 
 class Centres(NamedTuple):
-    """The nearest centre to x is the one with the least x·direction + offset. Both are taken from
-    the centres' mean, so that data far from the origin does not drown in its own squares."""
+    """Centres, prepared so that the nearest to x has the least x·direction + offset.
+
+    Both terms are relative to the centres' mean, to avoid cancellation far from the origin.
+    """
 
     values: Floats
     directions: Floats  # a column for each centre
@@ -33,17 +35,19 @@ class Centres(NamedTuple):
     def terms(self, dtype: Any) -> tuple[NDArray[Any], Floats]:
         return np.ascontiguousarray(self.directions, dtype), self.offsets
 
-    def doubt(self, dtype: Any) -> float:
-        """How far rounding may move x·direction + offset, for an x among the centres. It is 0 if
-        that is nothing beside the gaps between them."""
+    def error_bound(self, dtype: Any) -> float:
+        """Bounds the rounding error of x·direction + offset, for an x among the centres.
+
+        Returns 0 if that is negligible beside the distances between them.
+        """
         eps, moved = float(np.finfo(dtype).eps), self.directions.T / 2
         error = eps * float((np.abs(self.values).max(axis=0) @ np.abs(self.directions)).max())
-        some = moved[:, :: moved.shape[1] // 256 + 1]  # of wide rows, which is mostly proof enough
+        some = moved[:, :: moved.shape[1] // 256 + 1]  # a few columns usually settle it
         return 8 * error * all(error > eps**0.5 * _least_square(part) for part in (some, moved))
 
 
 def _least_square(rows: Floats) -> float:
-    """The least squared distance between two rows."""
+    """Returns the least squared distance between two rows."""
     norms, step, least = (rows * rows).sum(axis=1), CHUNK_BYTES // len(rows) + 1, np.inf
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
@@ -54,7 +58,7 @@ def _least_square(rows: Floats) -> float:
 
 
 class Points:
-    """Weighted rows, each with a label. All that goes in or comes out is NumPy's."""
+    """Dense weighted rows, each with a cluster label. Arguments and results are NumPy arrays."""
 
     def __init__(self, X: Matrix, weights: Floats) -> None:
         self.X, self.weights = np.ascontiguousarray(X), weights
@@ -79,29 +83,32 @@ class Points:
         return np.asarray(self.X[which], np.float64)
 
     def packed(self) -> Any:
-        """The rows, in a form that needs no pickle."""
+        """Returns the rows in a form that is sent without pickle."""
         return self.X
 
-    def holding(self, packed: Any, weights: Floats) -> "Points":
-        """Another rank's rows, kept where these are."""
+    def unpacked(self, packed: Any, weights: Floats) -> "Points":
+        """Makes Points of another rank's `packed` rows, on the same device as these."""
         if isinstance(packed, tuple):
             packed = scipy.sparse.csr_array(packed, shape=(len(weights), self.X.shape[1]))
         return host_points(packed, weights)
 
     def assign(self, centres: Centres, sums: Floats | None = None) -> int:
-        """Labels each row with its nearest centre, and returns how many labels changed. To each
-        centre's row of `sums` it adds its weighted rows, then their weight, then their number."""
+        """Labels each row with its nearest centre, and returns how many labels changed.
+
+        To each centre's row of `sums` it adds its weighted rows, then their weight, then their
+        number.
+        """
         count, (directions, offsets) = len(centres.values), centres.terms(self.X.dtype)
         own, changed = np.zeros(centres.values.shape if sums is not None else (0, 0)), 0
-        doubt = centres.doubt(self.X.dtype)
+        error_bound = centres.error_bound(self.X.dtype)
         for which in self._chunks(count):
             labels = self._labels[which]
             products = self.X[which] @ directions if count > 1 else np.zeros((len(labels), 1))
-            if doubt:
+            if error_bound:
                 scores = products + offsets
-                rows, rivals = self._close_calls(scores, doubt)
+                rows, tied = self._near_ties(scores, error_bound)
                 scores[rows] = np.inf
-                scores[rows, rivals] = self._between(which.start + rows, rivals, centres.values)
+                scores[rows, tied] = self._exact_squares(which.start + rows, tied, centres.values)
                 changed += _lloyd.choose(scores, np.zeros(count), labels)
             else:
                 changed += _lloyd.choose(np.ascontiguousarray(products), offsets, labels)
@@ -114,14 +121,16 @@ class Points:
         return changed
 
     def distances(self, centres: Floats) -> Floats:
-        """The squared distance from each row to its label's centre."""
+        """Returns the squared distance from each row to its label's centre."""
         out = np.empty(len(self))
         _lloyd.measure_dense(self.X, centres, self._labels, out)
         return out
 
     def all_distances(self, centres: Floats) -> Any:
-        """From each row to each centre, in the rows' dtype. A square in which too many digits
-        cancel is summed again, difference by difference."""
+        """Returns the distance from each row to each centre, in the rows' dtype.
+
+        A square in which too many digits cancel is summed again from the differences.
+        """
         directions, offsets = Centres.at(centres).terms(np.float64)
         least = CANCELLED * (np.abs(centres).max(axis=0) @ np.abs(directions))
         out, greatest = np.empty((len(self), len(centres)), self.X.dtype), least.max()
@@ -130,7 +139,7 @@ class Points:
             _lloyd.add_terms(squares, offsets, norms)
             if squares.min() < greatest:
                 rows, labels = np.nonzero(squares < least)
-                squares[rows, labels] = self._between(which.start + rows, labels, centres)
+                squares[rows, labels] = self._exact_squares(which.start + rows, labels, centres)
             np.sqrt(squares, out=out[which])
         return out
 
@@ -146,12 +155,14 @@ class Points:
             yield which, rows @ directions, norms
 
     @staticmethod
-    def _close_calls(scores: Floats, doubt: float) -> tuple[NDArray[np.intp], ...]:
-        close = scores <= scores.min(axis=1, keepdims=True) + doubt
+    def _near_ties(scores: Floats, error_bound: float) -> tuple[NDArray[np.intp], ...]:
+        close = scores <= scores.min(axis=1, keepdims=True) + error_bound
         return np.nonzero(close & (close.sum(axis=1, keepdims=True) > 1))
 
-    def _between(self, rows: NDArray[np.intp], labels: NDArray[np.intp], centres: Floats) -> Floats:
-        """The squared distance of each pair of a row and a centre, with nothing cancelled."""
+    def _exact_squares(
+        self, rows: NDArray[np.intp], labels: NDArray[np.intp], centres: Floats
+    ) -> Floats:
+        """Returns the squared distances of pairs of a row and a centre, summed from differences."""
         out, step = np.empty(len(rows)), max(len(self) // 4, 1024)  # to bound the rows' copies
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
@@ -169,6 +180,8 @@ class Points:
 
 
 class SparsePoints(Points):
+    """Points whose rows are a CSR matrix."""
+
     def __init__(self, X: Matrix, weights: Floats) -> None:
         if not X.has_canonical_format:
             X = X.copy()

@@ -10,13 +10,13 @@ import itertools
 import numpy as np
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
-from pycollective.train._base.alone import or_alone
 from pycollective.train._base.arguments import Floats
-from pycollective.train._base.row_sampler import Lottery
-from pycollective.train._kmeans.holdings import Holdings
+from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._base.row_sampler import RowSampler
+from pycollective.train._base.serial import comm_or_serial
+from pycollective.train._kmeans.partition import Partition
 from pycollective.train._kmeans.points import CANCELLED, Centres, Points
-from pycollective.train._kmeans.steps import finite, settle, steps
+from pycollective.train._kmeans.steps import finite, label_rows, steps
 
 ROUNDS = 5
 OVERSAMPLING = 2
@@ -24,22 +24,26 @@ LEAST_DRAW = 16  # so that a small k has a choice too
 TRIES, STEPS = 5, 20  # at clustering the candidates
 
 
-def random_rows(comm: pc.Communicator, points: Points, lottery: Lottery, count: int) -> Floats:
-    """Up to `count` rows, with chances in proportion to their weights: the winners of a race."""
+def random_rows(comm: pc.Communicator, points: Points, sampler: RowSampler, count: int) -> Floats:
+    """Samples up to `count` rows without replacement, with chances in proportion to weight.
+
+    Each row draws an exponential variate at the rate of its weight, and the least are taken.
+    """
     live = np.flatnonzero(points.weights)
-    times = -np.log(lottery.uniform()[live]) / points.weights[live]
+    times = -np.log(sampler.uniform()[live]) / points.weights[live]
     first = np.argpartition(times, count)[:count] if len(live) > count else np.arange(len(live))
     everyone = comm.allgather((times[first], points.rows(live[first])))
     all_times, rows = map(np.concatenate, zip(*everyone, strict=True))
-    winners: Floats = rows[np.argsort(all_times, kind="stable")[:count]]
-    return winners
+    selected: Floats = rows[np.argsort(all_times, kind="stable")[:count]]
+    return selected
 
 
 def _candidates(
-    comm: pc.Communicator, points: Points, lottery: Lottery, count: int
+    comm: pc.Communicator, points: Points, sampler: RowSampler, count: int
 ) -> tuple[Floats, Floats]:
+    """Runs the rounds of k-means||. Returns the rows drawn, and the weight nearest to each."""
     distances, nearest = np.full(len(points), np.inf), np.zeros(len(points), np.int64)
-    new = random_rows(comm, points, lottery, 1)
+    new = random_rows(comm, points, sampler, 1)
     found = new[:0]
     for done in itertools.count():
         if len(new):
@@ -52,13 +56,15 @@ def _candidates(
         total = finite(comm.allreduce(float(costs.sum())))
         if not total or (done >= ROUNDS and len(found) >= count):
             break
-        drawn = lottery.uniform() < costs / total * max(OVERSAMPLING * count, LEAST_DRAW)
+        drawn = sampler.uniform() < costs / total * max(OVERSAMPLING * count, LEAST_DRAW)
         new = np.concatenate(comm.allgather(points.rows(np.flatnonzero(drawn))))
     weights = np.bincount(nearest, points.weights, len(found)).astype(np.float64)
     return found, comm.allreduce(weights)
 
 
-def _spread_out(rows: Floats, weights: Floats, count: int, random: np.random.RandomState) -> Floats:
+def _kmeans_plusplus(
+    rows: Floats, weights: Floats, count: int, random: np.random.RandomState
+) -> Floats:
     """Greedy k-means++: each centre is the best of a few rows, drawn by squared distance."""
     moved, nearest = rows - rows.mean(axis=0), np.full(len(rows), np.inf)
     norms, chosen = (moved * moved).sum(axis=1), np.empty(count, np.intp)
@@ -76,25 +82,26 @@ def _spread_out(rows: Floats, weights: Floats, count: int, random: np.random.Ran
 
 
 def _cluster(rows: Floats, weights: Floats, count: int, seed: int) -> Floats:
+    """Clusters the candidates in this process, and returns the best of several tries."""
     rows, weights = rows[weights > 0], weights[weights > 0]
     if len(rows) <= count:
         return rows
-    alone, random = or_alone(None), np.random.RandomState(seed)
-    held, results = Holdings(alone, Points(rows, weights)), []
+    serial, random = comm_or_serial(None), np.random.RandomState(seed)
+    partition, results = Partition(serial, Points(rows, weights)), []
     for _ in range(TRIES):
-        start = _spread_out(rows, weights, count, random)
-        for step in itertools.islice(steps(alone, held, start), STEPS):
+        start = _kmeans_plusplus(rows, weights, count, random)
+        for step in itertools.islice(steps(serial, partition, start), STEPS):
             if not step.changed:
                 break
-        results.append((settle(alone, held, step.centres), step.centres))
+        results.append((label_rows(serial, partition, step.centres), step.centres))
     return min(results, key=lambda result: result[0])[1]
 
 
-def scalable(
-    comm: pc.Communicator, points: Points, lottery: Lottery, count: int, seed: int
+def kmeans_parallel(
+    comm: pc.Communicator, points: Points, sampler: RowSampler, count: int, seed: int
 ) -> Floats:
-    """Fewer than `count` centres only if there are fewer distinct rows."""
-    rows, weights = _candidates(comm, points, lottery, count)
-    own = together(comm, lambda: None if comm.rank else _cluster(rows, weights, count, seed))
+    """Returns `count` centres by k-means||, or fewer if there are fewer distinct rows."""
+    rows, weights = _candidates(comm, points, sampler, count)
+    own = all_or_raise(comm, lambda: None if comm.rank else _cluster(rows, weights, count, seed))
     centres: Floats = comm.broadcast(own)
     return centres

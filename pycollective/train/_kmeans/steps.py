@@ -1,5 +1,8 @@
-"""Lloyd's steps. Each is one allreduce: of every cluster's sum, weight and size, of the number of
-changed labels, and of the ranks' times. All ranks get the same bits, and so the same centres."""
+"""Lloyd's iterations, at one allreduce each.
+
+It sums every cluster's rows, weight and size, the number of changed labels, and the ranks' times.
+All ranks get the same bits, and so the same centres.
+"""
 
 import time
 from collections.abc import Iterator
@@ -9,20 +12,22 @@ import numpy as np
 
 import pycollective as pc
 from pycollective.train._base.arguments import Floats
-from pycollective.train._kmeans.holdings import Holdings
+from pycollective.train._kmeans.partition import Partition
 from pycollective.train._kmeans.points import Centres, Points
 
 
 class Step(NamedTuple):
+    """The result of one iteration."""
+
     centres: Floats
     weights: Floats  # of each cluster
     shift: float  # the sum of the squares of the centres' moves
-    changed: int  # labels
+    changed: int  # how many labels
     seconds: Floats  # of each rank
 
 
 class Spread(NamedTuple):
-    """Of all rows around their mean."""
+    """The mean, total weight and total sum of squares of all ranks' rows."""
 
     mean: Floats
     weight: float
@@ -38,7 +43,7 @@ class Spread(NamedTuple):
         return cls(mean[0], float(sums[0, -2]), finite(squares))
 
     def inertia(self, step: Step) -> float:
-        """Of the step's clusters around their means. The difference loses some digits."""
+        """Returns the within-cluster sum of squares, by a subtraction that loses some digits."""
         between = step.weights @ ((step.centres - self.mean) ** 2).sum(axis=1)
         return max(self.squares - float(between), 0.0)
 
@@ -49,36 +54,41 @@ def finite(squares: float) -> float:
     return squares
 
 
-def _refill(comm: pc.Communicator, held: Holdings, centres: Floats, sums: Floats) -> None:
-    """Gives each empty cluster one of the rows that are farthest from their centres. Of equally
-    far rows it takes the first of all ranks', so the choice does not depend on who holds them."""
-    empty, offers = np.flatnonzero(sums[:, -1] == 0), []
-    for origin, start, points in held.blocks:
+def _relocate_empty_clusters(
+    comm: pc.Communicator, partition: Partition, centres: Floats, sums: Floats
+) -> None:
+    """Gives each empty cluster one of the rows that are farthest from their centres.
+
+    Ties go to the first of all ranks' rows, so the choice does not depend on who holds them.
+    """
+    empty, candidates = np.flatnonzero(sums[:, -1] == 0), []
+    for origin, start, points in partition.blocks:
         distances = np.where(points.weights > 0, points.distances(centres), 0)
         far = np.argsort(-distances, kind="stable")[: len(empty)]
         far = far[distances[far] > 0]
         for i, label, row in zip(far.tolist(), points.labels[far], points.rows(far), strict=True):
             term = np.append(row * points.weights[i], [points.weights[i], 1])
-            offers.append((-float(distances[i]), origin, start + i, int(label), term))
-    offers = sorted(offers)[: len(empty)]
-    best = sorted(offer for theirs in comm.allgather(offers) for offer in theirs)
+            candidates.append((-float(distances[i]), origin, start + i, int(label), term))
+    candidates = sorted(candidates)[: len(empty)]
+    best = sorted(candidate for theirs in comm.allgather(candidates) for candidate in theirs)
     for cluster, (*_, label, term) in zip(empty, best, strict=False):
         sums[label] -= term
         sums[cluster] = term
 
 
-def steps(comm: pc.Communicator, held: Holdings, centres: Floats) -> Iterator[Step]:
+def steps(comm: pc.Communicator, partition: Partition, centres: Floats) -> Iterator[Step]:
+    """Yields Lloyd's iterations from `centres`, without end. Collective."""
     count, width = centres.shape
-    for block in held.blocks:
+    for block in partition.blocks:
         block.points.relabel(np.full(len(block.points), -1, np.int32))
     while True:
-        began, aims = time.perf_counter(), Centres.at(centres)
+        began, prepared = time.perf_counter(), Centres.at(centres)
         sums, seconds = np.zeros((count, width + 2)), np.zeros(comm.size)
-        changed = sum(block.points.assign(aims, sums) for block in held.blocks)
+        changed = sum(block.points.assign(prepared, sums) for block in partition.blocks)
         seconds[comm.rank] = time.perf_counter() - began
         sums, changed, seconds = comm.allreduce((sums, changed, seconds))
         if not sums[:, -1].all():
-            _refill(comm, held, centres, sums)
+            _relocate_empty_clusters(comm, partition, centres, sums)
         filled = (sums[:, -1] > 0) & (sums[:, -2] > 0)  # one that is still empty stays where it is
         before, centres = centres, centres.copy()
         centres[filled] = sums[filled, :-2] / sums[filled, -2:-1]
@@ -86,10 +96,10 @@ def steps(comm: pc.Communicator, held: Holdings, centres: Floats) -> Iterator[St
         yield Step(centres, sums[:, -2] * filled, shift, changed, seconds)
 
 
-def settle(comm: pc.Communicator, held: Holdings, centres: Floats) -> float:
+def label_rows(comm: pc.Communicator, partition: Partition, centres: Floats) -> float:
     """Labels the rows by the centres, and returns the inertia."""
-    aims, inertia = Centres.at(centres), 0.0
-    for _, _, points in held.blocks:
-        points.assign(aims)
+    prepared, inertia = Centres.at(centres), 0.0
+    for _, _, points in partition.blocks:
+        points.assign(prepared)
         inertia += float(points.weights @ points.distances(centres))
     return finite(comm.allreduce(inertia))

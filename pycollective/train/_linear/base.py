@@ -1,11 +1,11 @@
-"""Fitting a linear model by L-BFGS, and predicting with one.
+"""Fits a linear model by L-BFGS, and predicts with one.
 
-The solver works on centred and rescaled columns, which is a change of variables and not of the
-objective. Columns of very different units then cost it no iterations, and X is not copied.
+The solver works on centred and rescaled columns, which changes the variables but not the objective.
+Columns of very different units then cost it no iterations, and X is not copied.
 
 No one scale suits a column with outliers. A classifier's loss on such a row is flat on one side and
-a wall on the other, which the optimum may or may not touch. So, as in an interior-point method, the
-row's scores are first scaled down to those of a nearer row, and restored in stages.
+very steep on the other, and the optimum may or may not lie at the bend. So, as in an interior-point
+method, the row's scores are first scaled down to those of a nearer row, and restored in stages.
 """
 
 import math
@@ -18,16 +18,16 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
 from pycollective.train._base.arguments import Floats
-from pycollective.train._base.estimator import Classifier, Matrix, Outcome, Rows, Watch
+from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._base.estimator import Classifier, FitResult, Matrix, Monitor, Rows
 from pycollective.train._linear import version_1
 from pycollective.train._linear.columns import Columns, blocks
 from pycollective.train._optimize.lbfgs import MinimizeResult, solve
 from pycollective.train._storage.checkpoint import Checkpoint, State
 
-# In a column's spreads: rows that are nearer need no stages, and each stage lets them this much
-# farther out.
+# Stages are used if a cell is over FAR times its column's scale from the centre. Each stage lets
+# outliers lie STAGE times as far out as the one before.
 FAR, STAGE = 1000, 30
 
 # Takes scores, of shape (outputs, rows), and which rows they are. Returns their summed loss and its
@@ -36,7 +36,7 @@ Loss = Callable[[Floats, slice], tuple[float, Floats]]
 
 
 def check_memory(comm: pc.Communicator, width: int, outputs: int, copies: float) -> None:
-    """`copies` is how many arrays like the model a rank needs."""
+    """Raises MemoryError on every rank if `copies` arrays like the model would not fit."""
 
     def check() -> None:
         needed = 8 * width * outputs * copies * comm.local_size
@@ -46,34 +46,34 @@ def check_memory(comm: pc.Communicator, width: int, outputs: int, copies: float)
                 f"to train, but this host has {present / 2**30:,.0f}. Is a feature index wrong?"
             )
 
-    together(comm, check)
+    all_or_raise(comm, check)
 
 
 class _Fit:
-    """The model so far, and the runs of L-BFGS that improve it."""
+    """The current coefficients, and the runs of L-BFGS that improve them."""
 
     def __init__(
         self,
         comm: pc.Communicator,
         rows: Rows,
         loss: Loss,
-        watch: Watch,
+        monitor: Monitor,
         start: tuple[Floats, Floats],
         penalties: tuple[float, float],
         intercept: bool,
         tol: float,
     ) -> None:
-        self._comm, self._loss, self._watch, self._tol = comm, loss, watch, tol
+        self._comm, self._loss, self._monitor, self._tol = comm, loss, monitor, tol
         self._X = rows.X.astype(np.float64, copy=False) if scipy.sparse.issparse(rows.X) else rows.X
         self._total = comm.allreduce(float(rows.weights.sum()))
         (self._l1, self._l2), self._intercept = penalties, intercept
         self.coef, self.offsets = start
         self.iterations = 0
         self._first_norm = 0.0  # of the gradient, where the first stage began
-        self._file = Checkpoint(watch.checkpoint, comm, "L-BFGS")
+        self._file = Checkpoint(monitor.checkpoint, comm, "L-BFGS")
 
     def units(self, columns: Columns) -> tuple[Floats, Floats]:
-        """The centres and scales of the solver's variables."""
+        """Returns the centres and scales of the solver's variables."""
         centres = columns.means * self._intercept
         return centres, np.sqrt(columns.scales(centres) ** 2 + self._l2 / self._total)
 
@@ -89,8 +89,8 @@ class _Fit:
                 value, slopes = self._loss(scores * factors[which], which)
                 yield block, value, slopes * factors[which]
 
-    def felt_columns(self) -> Columns:
-        """With each row weighted by how much its loss still changes."""
+    def gradient_weighted_columns(self) -> Columns:
+        """Returns the column statistics, with each row weighted by the derivative of its loss."""
         slopes = [
             abs(slopes).sum(axis=0) for *_, slopes in self._losses(self.coef, self.offsets, None)
         ]
@@ -129,7 +129,7 @@ class _Fit:
     ) -> MinimizeResult:
         """Runs L-BFGS in the units of `columns`, with each row's scores times its factor."""
         (centres, scales), (outputs, width) = self.units(columns), self.coef.shape
-        intercept, progress, done = self._intercept, self._watch.progress, self.iterations
+        intercept, progress, done = self._intercept, self._monitor.progress, self.iterations
 
         def model(w: Floats) -> tuple[Floats, Floats]:
             coef = w[:, :width] / scales
@@ -148,7 +148,7 @@ class _Fit:
             (self.coef, self.offsets), self.iterations = model(result.x), done + result.nit
 
         def report(result: MinimizeResult) -> None:
-            if self._watch.checkpoint:
+            if self._monitor.checkpoint:
                 adopt(result)
                 self._save(stage, result)
             if progress:
@@ -183,7 +183,7 @@ def fit_linear(
     rows: Rows,
     loss: Loss,
     outputs: int,
-    watch: Watch,
+    monitor: Monitor,
     *,
     l1: float,
     l2: float,
@@ -191,38 +191,40 @@ def fit_linear(
     start: tuple[Floats, Floats] | None = None,
     tol: float,
     max_iter: int,
-) -> tuple[Floats, Floats, Outcome]:
-    """Returns the coefficients, of shape (outputs, columns), and the intercepts."""
+) -> tuple[Floats, Floats, FitResult]:
+    """Minimises the penalised loss. Returns coefficients, (outputs, columns), and intercepts."""
     X, width = rows.X, rows.X.shape[1]
     check_memory(comm, width, outputs, 10 + 35 / comm.size)
     start = start or (np.zeros((outputs, width)), np.zeros(outputs))
-    fit = _Fit(comm, rows, loss, watch, start, (l1, l2), intercept, tol)
+    fit = _Fit(comm, rows, loss, monitor, start, (l1, l2), intercept, tol)
     columns = Columns.of(comm, X, rows.weights)
-    bulk = columns.trimmed(comm, X, rows.weights)
+    inliers = columns.trimmed(comm, X, rows.weights)
     stages: list[Floats | None] = [None]  # for each stage, the factors of the rows' scores
-    if bulk is not columns:
-        distances = bulk.distances(X, *fit.units(bulk)) * (rows.weights > 0)
+    if inliers is not columns:
+        distances = inliers.distances(X, *fit.units(inliers)) * (rows.weights > 0)
         farthest = comm.allreduce(float(distances.max(initial=0)), "max")
         if farthest > FAR:
             limits = float(STAGE) ** np.arange(1, math.ceil(math.log(farthest, STAGE)))
             stages = [*(limit / np.maximum(distances, limit) for limit in limits), None, None]
-            columns = bulk
+            columns = inliers
     for stage in range(fit.resume(rows, stages, max_iter), len(stages)):
-        units = fit.felt_columns() if stage == len(stages) - 2 else columns
+        units = fit.gradient_weighted_columns() if stage == len(stages) - 2 else columns
         result = fit.run(stage, units, stages[stage], max_iter)
     message = result.message
     if not result.success and fit.iterations >= max_iter:
         message = f"It had not converged after max_iter={max_iter} iterations."
-    return fit.coef, fit.offsets, Outcome(result.fun, fit.iterations, result.success, message)
+    return fit.coef, fit.offsets, FitResult(result.fun, fit.iterations, result.success, message)
 
 
 def result_dtype(comm: pc.Communicator, X: Matrix) -> type:
-    """float32 if that is what every rank's rows are."""
+    """Returns float32 if every rank's rows are float32, and else float64. Collective."""
     wide = comm.allreduce(int(X.dtype != np.float32 and X.shape[0] > 0))
     return np.float64 if wide else np.float32
 
 
 class LinearClassifier(Classifier):
+    """Prediction from `coef_` and `intercept_`."""
+
     coef_: NDArray[Any]
     intercept_: NDArray[Any]
 

@@ -1,4 +1,4 @@
-"""Where the columns lie and how wide they are, over all ranks' rows, with and without outliers."""
+"""The mean and spread of each column over all ranks' rows, with and without outliers."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ WINDOW, NARROWER = 1.1, 8
 
 
 def blocks(X: Matrix) -> Iterator[tuple[slice, Matrix]]:
-    """The rows, as float64."""
+    """Yields the rows in blocks of float64, each with its slice."""
     if scipy.sparse.issparse(X):
         yield slice(None), X.astype(np.float64, copy=False)
         return
@@ -32,7 +32,7 @@ def blocks(X: Matrix) -> Iterator[tuple[slice, Matrix]]:
 def centred_blocks(
     X: Matrix, centres: Floats, filled: NDArray[np.bool_]
 ) -> Iterator[tuple[slice, Matrix]]:
-    """Copies of the rows, less `centres`. Sparse rows stay so: only the `filled` columns move."""
+    """Yields copies of the rows, less `centres`. Of sparse rows, only `filled` columns move."""
     for which, block in blocks(X):
         if scipy.sparse.issparse(block):
             shift = scipy.sparse.csr_array([centres * filled])
@@ -42,7 +42,7 @@ def centred_blocks(
 
 
 def entries(X: Matrix) -> tuple[NDArray[Any], NDArray[np.int32] | None, NDArray[np.int64] | None]:
-    """As the compiled loops take them: CSR's three arrays, or the dense values alone."""
+    """Returns X as the compiled loops take it: CSR's three arrays, or only the dense values."""
     if not scipy.sparse.issparse(X):
         return np.ascontiguousarray(X).reshape(-1), None, None
     indices = np.ascontiguousarray(X.indices, np.int32)
@@ -50,10 +50,10 @@ def entries(X: Matrix) -> tuple[NDArray[Any], NDArray[np.int32] | None, NDArray[
 
 
 class Columns(NamedTuple):
-    """Of each column's cells. Zeros are apart, as they are in a sparse matrix."""
+    """Weighted statistics of each column. Zeros are counted apart, as in a sparse matrix."""
 
-    zeros: Floats  # their weight
-    present: Floats  # the others' weight
+    zeros: Floats  # the total weight of the zeros
+    present: Floats  # the total weight of the other cells
     nonzero_means: Floats
     nonzero_squares: Floats  # about those means
 
@@ -61,7 +61,10 @@ class Columns(NamedTuple):
     def of(
         cls, comm: pc.Communicator, X: Matrix, weights: Floats, window: Floats | None = None
     ) -> "Columns":
-        """Collective. `window` has the least and the greatest cell to count, if not zero."""
+        """Computes the statistics of all ranks' rows. Collective.
+
+        `window` has each column's lower and upper bound. Nonzero cells outside them are left out.
+        """
         width, weights = X.shape[1], np.ascontiguousarray(weights)
         low, high = np.outer([-np.inf, np.inf], np.ones(width)) if window is None else window
         means = np.zeros(width) if window is None else (low + high) / 2
@@ -74,7 +77,7 @@ class Columns(NamedTuple):
                 raise ValueError("The squares of X's values overflowed float64. Rescale them.")
             means = values / np.where(present > 0, present, 1)
             squares = np.maximum(about - present * (means - origin) ** 2, 0)
-            # Little has cancelled, or the column's zeros dwarf what has.
+            # One pass is enough if few digits cancelled, or if the zeros dominate the variance.
             if ((squares >= 1e-6 * about) | (nonzero <= 0.99 * total) & (window is None)).all():
                 break
         zeros = np.where(nonzero < (1 - 1e-10) * total, total - nonzero, 0)
@@ -86,7 +89,7 @@ class Columns(NamedTuple):
 
     @property
     def filled(self) -> NDArray[np.bool_]:
-        """Only such a column can have a mean far above its spread."""
+        """Which columns are mostly nonzero. Only those can have a mean far above their spread."""
         return self.present > self.zeros
 
     @property
@@ -95,23 +98,29 @@ class Columns(NamedTuple):
 
     @property
     def deviations(self) -> Floats:
-        """Standard deviations. One that is only the rounding of the mean is 0."""
+        """The standard deviations. One that is only the rounding error of the mean counts as 0."""
         deviations = np.sqrt(_ratio(self.squares(self.means), self.weights))
         return np.where(deviations > 1e-14 * np.abs(self.means), deviations, 0)
 
     def squares(self, centres: Floats | float) -> Floats:
+        """Returns each column's sum of squares about its centre."""
         moved = self.present * (self.nonzero_means - centres) ** 2
         return self.nonzero_squares + moved + self.zeros * centres**2
 
     def scales(self, centres: Floats) -> Floats:
-        """Each column's spread about its centre, over the rows where it is not zero. So columns of
-        0 and 1 stay alike however rare: raising the rare ones slows a fit under an L2 penalty."""
+        """Returns each column's spread about its centre, over the rows where it is not zero.
+
+        Indicator columns thus have like scales however rare they are. Scaling the rare ones up
+        would slow a fit under an L2 penalty.
+        """
         squares = np.maximum(self.squares(centres), 1e-14 * self.squares(0))
         return np.where(squares > 0, np.sqrt(_ratio(squares, self.present)), 1)
 
     def trimmed(self, comm: pc.Communicator, X: Matrix, weights: Floats) -> "Columns":
-        """Without outliers; `self` if there are none. Collective. The zeros of a column that is not
-        filled are never outliers, and do not make its other cells so."""
+        """Returns the statistics without outliers, or `self` if there are none. Collective.
+
+        In a column that is not `filled`, zeros are never outliers and do not make other cells so.
+        """
         columns = self
         while True:
             middle = np.where(self.filled, columns.means, columns.nonzero_means)
@@ -126,7 +135,7 @@ class Columns(NamedTuple):
             columns = Columns(*np.where(narrower, inner, columns))
 
     def distances(self, X: Matrix, centres: Floats, scales: Floats) -> Floats:
-        """For each row, the most `scales` by which any of its cells is off `centres`."""
+        """Returns how far each row's farthest cell is from `centres`, in units of `scales`."""
         distances = np.zeros(X.shape[0])
         for which, block in centred_blocks(X, centres, self.filled):
             if block.shape[0]:

@@ -12,29 +12,29 @@ import scipy.linalg
 import scipy.sparse
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
 from pycollective.train._base.arguments import Floats
+from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._base.estimator import Matrix, Rows
 from pycollective.train._linear.columns import BLOCK_BYTES, Columns, centred_blocks
 
-# Eigenvalues of the scaled matrix, as shares of the greatest.
+# Eigenvalues of the scaled matrix, relative to the greatest.
 WEAK = 1e-9  # a lesser one needs the second pass
 NULL = 1e-26  # a lesser one is the rounding of X itself
 
 
 class _Design:
-    """This rank's rows, centred and weighted. `y` is centred already."""
+    """This rank's rows of the design matrix, centred and weighted. `y` is centred already."""
 
     def __init__(self, comm: pc.Communicator, rows: Rows, centred: bool) -> None:
         self._comm, self._rows, self._weighted = comm, rows, bool((rows.weights != 1).any())
         columns = Columns.of(comm, rows.X, rows.weights)
         self.centres, self._filled = columns.means * centred, columns.filled
         self.varies = columns.deviations > 0 if centred else columns.present > 0
-        # What `centred_blocks` leaves in sparse rows, which centring would fill.
+        # The centres that `centred_blocks` does not subtract, so that sparse rows stay sparse.
         self._rest = self.centres * ~self._filled * scipy.sparse.issparse(rows.X)
 
     def _blocks(self) -> Iterator[tuple[Matrix, Floats, Floats]]:
-        """Rows, targets and 1, each times the root of its weight."""
+        """Yields rows, targets and ones, each times the square root of the row's weight."""
         X, y, weights = self._rows
         for which, block in centred_blocks(X, self.centres, self._filled):
             roots = np.sqrt(weights[which])[:, None]
@@ -46,7 +46,7 @@ class _Design:
                 yield np.multiply(block, roots, out=block), y[which] * roots, roots
 
     def equations(self) -> tuple[Floats, Floats]:
-        """XᵀWX and XᵀWy."""
+        """Returns XᵀWX and XᵀWy of all ranks' rows. Collective."""
         rest, width = self._rest, len(self._rest)
         gram, right = np.zeros((width, width)), np.zeros((width, self._rows.y.shape[1]))
         for block, y, roots in self._blocks():
@@ -62,7 +62,7 @@ class _Design:
         return gram[np.ix_(self.varies, self.varies)], right[self.varies]
 
     def equations_along(self, directions: Floats) -> tuple[Floats, Floats, Floats]:
-        """With Z = X·directions: XᵀWZ, ZᵀWZ and ZᵀWy."""
+        """Returns XᵀWZ, ZᵀWZ and ZᵀWy, where Z = X·directions. Collective."""
         directions, count = self.widened(directions), directions.shape[1]
         cross, gram = np.zeros(directions.shape), np.zeros((count, count))
         right, step = np.zeros((count, self._rows.y.shape[1])), BLOCK_BYTES // (8 * count) + 64
@@ -77,14 +77,14 @@ class _Design:
         return cross[self.varies], gram, right
 
     def widened(self, vectors: Floats) -> Floats:
-        """With zeros for the constant columns, which the equations leave out."""
+        """Inserts zeros for the constant columns, which the equations leave out."""
         whole = np.zeros((len(self.varies), vectors.shape[1]))
         whole[self.varies] = vectors
         return whole
 
 
 class _Solver:
-    """`coef` solves the equations, but for the `weak` directions."""
+    """Solves the normal equations. `coef` omits the ill-conditioned directions in `weak`."""
 
     def __init__(self, gram: Floats, right: Floats, alpha: float) -> None:
         gram[np.diag_indices_from(gram)] += alpha
@@ -115,8 +115,11 @@ class _Solver:
         return self._shortest(coef, directions[:, ~known])
 
     def _shortest(self, coef: Floats, null: Floats) -> Floats:
-        """Of the solutions that fit alike, the one that a penalty chooses, however small. Since the
-        `null` directions are inexact, it goes along them only as far as leaves the fit the same."""
+        """Returns the solution of least norm, which any penalty would choose, however small.
+
+        The `null` directions are inexact, so it makes no move that is long enough to change the
+        fit.
+        """
         null = np.where(np.abs(null * self._scales) > 1e-13, null, 0)
         move = null @ np.linalg.lstsq(null, coef, rcond=None)[0]
         sizes = [np.linalg.norm(each * self._scales, axis=0) for each in (move, coef)]
@@ -126,14 +129,14 @@ class _Solver:
 def least_squares(
     comm: pc.Communicator, rows: Rows, alpha: float, intercept: bool
 ) -> tuple[Floats, Floats]:
-    """The coefficients, of shape (targets, columns), and the intercepts, for a centred `rows.y`."""
+    """Returns the coefficients, (targets, columns), and intercepts. `rows.y` must be centred."""
     design = _Design(comm, rows, intercept)
     gram, right = design.equations()
-    solver = together(comm, lambda: None if comm.rank else _Solver(gram, right, alpha))
+    solver = all_or_raise(comm, lambda: None if comm.rank else _Solver(gram, right, alpha))
     coef, weak = comm.broadcast(solver and (solver.coef, solver.weak))
     if weak.size:
         sums = design.equations_along(weak)
-        coef = together(comm, lambda: solver.refined(*sums) if solver else coef)
+        coef = all_or_raise(comm, lambda: solver.refined(*sums) if solver else coef)
     coef = design.widened(coef).T
     coef, offsets = comm.broadcast((coef, -coef @ design.centres))
     return coef, offsets

@@ -9,8 +9,8 @@ import scipy.special
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, choice, real, whole
-from pycollective.train._base.estimator import Outcome, Rows, Watch
+from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
+from pycollective.train._base.estimator import FitResult, Monitor, Rows
 from pycollective.train._linear.base import LinearClassifier, Loss, fit_linear, result_dtype
 
 
@@ -19,11 +19,11 @@ def _binary(rows: Rows) -> Loss:
     signed_weights = signs * rows.weights
 
     def loss(scores: Floats, which: slice) -> tuple[float, Floats]:
-        wrongness = scores[0] * signs[which]
-        small, excess = np.exp(-np.abs(wrongness)), np.maximum(wrongness, 0)
+        negated = scores[0] * signs[which]
+        small, excess = np.exp(-np.abs(negated)), np.maximum(negated, 0)
         value = rows.weights[which] @ (np.log1p(small) + excess)
-        doubt = np.maximum(small, wrongness > 0) / (1 + small)
-        return float(value), (doubt * signed_weights[which])[None]
+        errors = np.maximum(small, negated > 0) / (1 + small)
+        return float(value), (errors * signed_weights[which])[None]
 
     return loss
 
@@ -83,14 +83,14 @@ class LogisticRegression(LinearClassifier):
 
     def _check_parameters(self) -> None:
         if not (isinstance(self.C, float) and math.isinf(self.C) and self.C > 0):
-            real("C", self.C, positive=True)
-        real("l1_ratio", self.l1_ratio, 1)
-        real("tol", self.tol)
-        whole("max_iter", self.max_iter, 0)
-        choice("fit_intercept", self.fit_intercept, True, False)
-        choice("warm_start", self.warm_start, True, False)
+            check_real("C", self.C, positive=True)
+        check_real("l1_ratio", self.l1_ratio, 1)
+        check_real("tol", self.tol)
+        check_integer("max_iter", self.max_iter, 0)
+        check_choice("fit_intercept", self.fit_intercept, True, False)
+        check_choice("warm_start", self.warm_start, True, False)
 
-    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
+    def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
         rows = self._encode(comm, rows)
         outputs = len(self.classes_) if len(self.classes_) > 2 else 1
         fits = np.shape(getattr(self, "coef_", ())) == (outputs, rows.X.shape[1])
@@ -99,7 +99,7 @@ class LogisticRegression(LinearClassifier):
             rows,
             _binary(rows) if outputs == 1 else _softmax(rows),
             outputs,
-            watch,
+            monitor,
             l1=self.l1_ratio / self.C,
             l2=(1 - self.l1_ratio) / self.C,
             intercept=bool(self.fit_intercept),

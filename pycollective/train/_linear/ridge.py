@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, choice, real, whole
-from pycollective.train._base.estimator import Outcome, Regressor, Rows, Watch
+from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
+from pycollective.train._base.estimator import FitResult, Monitor, Regressor, Rows
 from pycollective.train._linear.base import fit_linear, result_dtype
 from pycollective.train._linear.columns import blocks
 from pycollective.train._linear.least_squares import least_squares
@@ -45,21 +45,21 @@ class Ridge(Regressor):
         self.comm = comm
 
     def _check_parameters(self) -> None:
-        real("alpha", self.alpha)
-        real("tol", self.tol)
+        check_real("alpha", self.alpha)
+        check_real("tol", self.tol)
         if self.max_iter is not None:
-            whole("max_iter", self.max_iter, 0)
-        choice("fit_intercept", self.fit_intercept, True, False)
-        choice("solver", self.solver, "auto", "cholesky", "lbfgs")
+            check_integer("max_iter", self.max_iter, 0)
+        check_choice("fit_intercept", self.fit_intercept, True, False)
+        check_choice("solver", self.solver, "auto", "cholesky", "lbfgs")
 
-    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
+    def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
         y = np.asarray(rows.y[:, None] if rows.y.ndim == 1 else rows.y, np.float64)
         total, sums = comm.allreduce((float(rows.weights.sum()), rows.weights @ y))
         means = sums / total * self.fit_intercept
         narrow = rows.X.shape[1] <= MOST_DIRECT_COLUMNS
         direct = self.solver == "cholesky" or (self.solver == "auto" and narrow)
         solve = self._solve_directly if direct else self._iterate
-        coef, intercept, outcome = solve(comm, rows._replace(y=y - means), watch)
+        coef, intercept, outcome = solve(comm, rows._replace(y=y - means), monitor)
 
         dtype = result_dtype(comm, rows.X)
         coef, intercept = coef.astype(dtype), (intercept + means).astype(dtype)
@@ -70,21 +70,21 @@ class Ridge(Regressor):
         return outcome
 
     def _solve_directly(
-        self, comm: pc.Communicator, rows: Rows, watch: Watch
-    ) -> tuple[Floats, Floats, Outcome]:
+        self, comm: pc.Communicator, rows: Rows, monitor: Monitor
+    ) -> tuple[Floats, Floats, FitResult]:
         coef, intercept = least_squares(comm, rows, self.alpha, bool(self.fit_intercept))
         error = sum(
             (rows.weights[which] @ (block @ coef.T + intercept - rows.y[which]) ** 2).sum()
             for which, block in blocks(rows.X)
         )
         objective = comm.allreduce(float(error)) + self.alpha * float((coef**2).sum())
-        if watch.progress:
-            watch.progress(1, objective)
-        return coef, intercept, Outcome(objective, 1, True, "The normal equations are solved.")
+        if monitor.progress:
+            monitor.progress(1, objective)
+        return coef, intercept, FitResult(objective, 1, True, "The normal equations are solved.")
 
     def _iterate(
-        self, comm: pc.Communicator, rows: Rows, watch: Watch
-    ) -> tuple[Floats, Floats, Outcome]:
+        self, comm: pc.Communicator, rows: Rows, monitor: Monitor
+    ) -> tuple[Floats, Floats, FitResult]:
         def loss(scores: Floats, which: slice) -> tuple[float, Floats]:
             scores -= rows.y[which].T
             weighted = scores * rows.weights[which]
@@ -95,7 +95,7 @@ class Ridge(Regressor):
             rows,
             loss,
             rows.y.shape[1],
-            watch,
+            monitor,
             l1=0,
             l2=2 * self.alpha,
             intercept=bool(self.fit_intercept),

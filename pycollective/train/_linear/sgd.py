@@ -13,12 +13,12 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, choice, real, whole
-from pycollective.train._base.estimator import Outcome, Rows, Watch
+from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
+from pycollective.train._base.estimator import FitResult, Monitor, Rows
 from pycollective.train._linear._descent import descend
 from pycollective.train._linear.base import LinearClassifier, check_memory, result_dtype
 from pycollective.train._linear.columns import blocks, entries
-from pycollective.train._linear.mixing import mixed
+from pycollective.train._linear.shuffling import redistributed
 from pycollective.train._linear.standardising import standardised
 from pycollective.train._storage.checkpoint import Checkpoint, State
 from pycollective.train._sync.averager import ParameterAverager, SolverAverager
@@ -33,8 +33,10 @@ FIRST_SOLVER_STATE = {"best": math.inf, "idle": 0, "steps": 0.0}
 
 
 class _Descent:
-    """The rows that this rank steps through, and its copy of the model in their units: a row for
-    each class, the intercept last."""
+    """This rank's rows, and its copy of the model.
+
+    `w` is in the units of these rows. It has a row for each class, with the intercept last.
+    """
 
     def __init__(self, model: "SGDClassifier", comm: pc.Communicator, rows: Rows) -> None:
         self._hinge = model.loss == "hinge"
@@ -47,14 +49,14 @@ class _Descent:
         self._given = rows
         rows, self._units = standardised(comm, rows, bool(model.fit_intercept), self._l2)
         self._inverse_scales = 1 / self._units.scales if self._units else None
-        self._rows = mixed(comm, rows, len(model.classes_))
+        self._rows = redistributed(comm, rows, len(model.classes_))
         self._matrix, self._intercept_rate = entries(self._rows.X), float(model.fit_intercept)
         if scipy.sparse.issparse(rows.X) and not self._units:
             self._intercept_rate *= SPARSE_INTERCEPT_RATE
         self.count, self.entries = len(self._rows.y), self._matrix[0].size
 
     def model(self) -> Floats:
-        """`w`, for the original columns."""
+        """Returns `w` converted to the original columns."""
         return self._units.original(self.w) if self._units else self.w
 
     def resume(self, comm: pc.Communicator, file: Checkpoint, saved: State) -> State:
@@ -91,7 +93,7 @@ class _Descent:
             )
 
     def objective(self, comm: pc.Communicator) -> float:
-        """The mean loss plus the penalty, as a mean over the one-against-the-rest models."""
+        """Returns the mean loss plus the penalty, averaged over the one-versus-rest models."""
         return self._objective(comm, self._rows, self.w, self.model())
 
     def _objective(self, comm: pc.Communicator, rows: Rows, w: Floats, model: Floats) -> float:
@@ -177,23 +179,23 @@ class SGDClassifier(LinearClassifier):
         self.comm = comm
 
     def _check_parameters(self) -> None:
-        choice("loss", self.loss, "hinge", "log_loss")
-        choice("penalty", self.penalty, "l2", "l1", "elasticnet", None)
-        choice("learning_rate", self.learning_rate, "optimal", "constant", "invscaling")
-        choice("sync", self.sync, "average", "async", "stale")
-        whole("staleness", self.staleness, 0)
+        check_choice("loss", self.loss, "hinge", "log_loss")
+        check_choice("penalty", self.penalty, "l2", "l1", "elasticnet", None)
+        check_choice("learning_rate", self.learning_rate, "optimal", "constant", "invscaling")
+        check_choice("sync", self.sync, "average", "async", "stale")
+        check_integer("staleness", self.staleness, 0)
         if self.compress is not None and self.sync != "average":
             raise ValueError(f"compress={self.compress!r} needs sync='average', not {self.sync!r}.")
-        choice("fit_intercept", self.fit_intercept, True, False)
-        choice("shuffle", self.shuffle, True, False)
-        real("alpha", self.alpha, positive=self.learning_rate == "optimal")
-        real("eta0", self.eta0, positive=self.learning_rate != "optimal")
-        real("l1_ratio", self.l1_ratio, 1)
-        real("power_t", self.power_t)
-        real("tol", 0 if self.tol is None else self.tol)
-        whole("max_iter", self.max_iter, 1)
-        whole("n_iter_no_change", self.n_iter_no_change, 1)
-        whole("every", 1 if self.every is None else self.every, 1)
+        check_choice("fit_intercept", self.fit_intercept, True, False)
+        check_choice("shuffle", self.shuffle, True, False)
+        check_real("alpha", self.alpha, positive=self.learning_rate == "optimal")
+        check_real("eta0", self.eta0, positive=self.learning_rate != "optimal")
+        check_real("l1_ratio", self.l1_ratio, 1)
+        check_real("power_t", self.power_t)
+        check_real("tol", 0 if self.tol is None else self.tol)
+        check_integer("max_iter", self.max_iter, 1)
+        check_integer("n_iter_no_change", self.n_iter_no_change, 1)
+        check_integer("every", 1 if self.every is None else self.every, 1)
         check_random_state(self.random_state)
 
     def _rates(self, done: float, count: int) -> Floats:
@@ -202,7 +204,7 @@ class SGDClassifier(LinearClassifier):
             return np.asarray(1 / (self.alpha**0.25 + self.alpha * steps))
         return self.eta0 / (steps + 1) ** (self.power_t if self.learning_rate != "constant" else 0)
 
-    def _solve(self, comm: pc.Communicator, rows: Rows, watch: Watch) -> Outcome:
+    def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
         rows = self._encode(comm, rows)
         width = rows.X.shape[1]
         check_memory(comm, width, len(self.classes_) if len(self.classes_) > 2 else 1, 6)
@@ -212,13 +214,13 @@ class SGDClassifier(LinearClassifier):
         every = self.every or max(LEAST_AUTOMATIC_ROWS, 4 * width * total // max(cells, 1))
         seed = comm.broadcast(int(check_random_state(self.random_state).randint(2**31)))
 
-        file = Checkpoint(watch.checkpoint, comm, "SGD", self._settings())
+        file = Checkpoint(monitor.checkpoint, comm, "SGD", self._settings())
         state = State(descent.w, 0, math.inf, FIRST_SOLVER_STATE)
         if saved := file.load(descent.w.shape, self.max_iter):
             state = descent.resume(comm, file, saved)
 
         def epoch(state: State, cooling: int = 0, cooled: int = 0) -> State:
-            """With `cooling`, one of so many epochs, of which `cooled` are done."""
+            """Runs an epoch. The rate decays to 0 over `cooling` epochs, `cooled` of them done."""
             order = np.arange(count, dtype=np.int64)
             if self.shuffle:
                 np.random.default_rng([seed, state.iteration, comm.rank]).shuffle(order)
@@ -228,19 +230,19 @@ class SGDClassifier(LinearClassifier):
                 if cooling:
                     rates *= 1 - (cooled + np.arange(start, start + len(which)) / count) / cooling
                 descent.run(which, rates)
-                ranks.step(len(which))
-            ranks.finish()
+                synchroniser.step(len(which))
+            synchroniser.finish()
             # The shared model has gone as far as one rank's steps, not as all ranks' together.
             state = self._after_epoch(
                 state, descent.model(), descent.objective(comm), squares / total
             )
             if not cooling:  # a run that resumes cools again
                 file.save(state)
-            if watch.progress:
-                watch.progress(state.iteration, state.objective)
+            if monitor.progress:
+                monitor.progress(state.iteration, state.objective)
             return state
 
-        with self._keeping_together(comm, descent.w, -(-count // every)) as ranks:
+        with self._synchroniser(comm, descent.w, -(-count // every)) as synchroniser:
             while state.iteration < self.max_iter and state.solver["idle"] < self.n_iter_no_change:
                 state = epoch(state)
             file.save(state, last=True)
@@ -252,7 +254,7 @@ class SGDClassifier(LinearClassifier):
                 for cooled in range(cooling):
                     state = epoch(state, cooling, cooled)
 
-        # Hosts may round the change of units differently, so one rank's stands for all.
+        # Hosts may round the change of units differently, so all take rank 0's result.
         w: NDArray[Any] = comm.broadcast(descent.model()).astype(result_dtype(comm, rows.X))
         self.coef_, self.intercept_ = w[:, :-1].copy(), w[:, -1].copy()
         self.n_iter_, self.t_ = state.iteration, float(state.iteration * total + 1)
@@ -261,10 +263,10 @@ class SGDClassifier(LinearClassifier):
             if settled
             else f"It stopped after max_iter={self.max_iter} epochs."
         )
-        return Outcome(state.objective, state.iteration, settled or self.tol is None, message)
+        return FitResult(state.objective, state.iteration, settled or self.tol is None, message)
 
     @contextlib.contextmanager
-    def _keeping_together(
+    def _synchroniser(
         self, comm: pc.Communicator, w: Floats, rounds: int
     ) -> Iterator[ParameterAverager | ServedModel]:
         if self.sync == "average":

@@ -3,7 +3,7 @@
 Over a short step, the loss's change lies between what the gradients at the two ends predict, even
 across a kink. A wrong gradient misses that range by an amount that shrinks as the step or its
 square does. Rounding misses it by an amount that takes no notice of the step. A loss that is not
-convex misses it on long steps, and then bears the gradient out on short ones.
+convex misses it on long steps, but agrees with the gradient on short ones.
 """
 
 import math
@@ -15,18 +15,21 @@ from pycollective.train._optimize.line_search import ROUNDING, TRIES, Point, Pro
 
 SHORTENING = 4
 RUN = 3  # steps in a row that must miss, each by less
-NEGLIGIBLE = 1e-12  # of all that a run has gained: a gradient in float32 misses by less
+NEGLIGIBLE = 1e-12  # of the objective's total fall; a float32 gradient's error is less
 SINGLE_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 Slopes = tuple[float, float]  # of the loss along a line: by its gradient, and by its values
 
 
-def contradiction(problem: Problem, end: Point, gained: float, stalled: bool) -> Slopes | None:
-    """Collective, after a run that has `gained` so much. It tries no point if the run came to its
-    `end` by steps that all bore the gradient out."""
+def find_mismatch(problem: Problem, end: Point, gained: float, stalled: bool) -> Slopes | None:
+    """Returns the two slopes if the gradient does not match the loss, or None. Collective.
+
+    `end` is the run's last point, and `gained` is how far its objective fell. Nothing is evaluated
+    if every step of the run was consistent with the gradient.
+    """
     lines = []
-    if problem.suspect:
-        start, trial = problem.suspect
+    if problem.worst_step:
+        start, trial = problem.worst_step
         length = math.sqrt(trial.dots[-3, 0])
         lines.append((start, trial.vectors[0] / length, length))
     if end.smooth_norm and (stalled or not gained or lines):
@@ -47,7 +50,7 @@ def _follows(earlier: float, later: float) -> bool:
 def _along(
     problem: Problem, start: Point, direction: Floats, length: float, least: float
 ) -> Slopes | None:
-    """A miss of less than `least` does not count."""
+    """Compares gradient and loss along one line. A discrepancy below `least` does not count."""
     found, run, miss, error, peak = None, 0, 0.0, 0.0, 0.0
     jump = SINGLE_ROUNDING * abs(start.loss)
     for step in length / SHORTENING ** np.arange(TRIES, dtype=np.float64):

@@ -13,6 +13,8 @@ from pycollective.train._base.arguments import Floats
 
 
 class History:
+    """The last `length` steps and gradient changes, for this rank's coordinates."""
+
     def __init__(self, length: int, coordinates: int) -> None:
         self._length = length
         self._vectors = np.zeros((2 * length + 1, coordinates))  # each s, each y, the gradient
@@ -26,11 +28,11 @@ class History:
         self._slots.clear()
 
     def partial_dots(self, new: Floats) -> Floats:
-        """This rank's part of what `advance` needs. The rows of `new` are s, y and the gradient."""
+        """Returns this rank's terms of the dot products. `new` has s, y and the gradient."""
         return np.concatenate([self._vectors[:-1] @ new.T, new @ new.T])
 
     def advance(self, new: Floats, dots: Floats) -> None:
-        """Takes the new gradient, and s and y too unless they show no positive curvature."""
+        """Stores the new gradient, and s and y too if they show positive curvature."""
         among_new = dots[-3:]
         rows, places = [2], [2 * self._length]
         if among_new[0, 1] > 1e-10 * np.sqrt(among_new[0, 0]) * np.sqrt(among_new[1, 1]):
@@ -43,7 +45,7 @@ class History:
         self._dots[np.ix_(places, places)] = among_new[np.ix_(rows, rows)]
 
     def direction(self) -> Floats:
-        """This rank's coordinates of the quasi-Newton direction."""
+        """Returns this rank's coordinates of the quasi-Newton direction."""
         dots, m = self._dots, self._length
         weights = np.zeros(2 * m + 1)
         weights[-1] = -1

@@ -1,4 +1,4 @@
-"""L-BFGS, and OWL-QN for an L1 penalty (Andrew and Gao, 2007), over ranks that hold some rows."""
+"""Distributed L-BFGS, and OWL-QN for an L1 penalty (Andrew and Gao, 2007)."""
 
 import zlib
 from collections.abc import Callable
@@ -9,11 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import pycollective as pc
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
-from pycollective.train._base.arguments import Floats, bare_floats, placer, real, whole
+from pycollective.train._base.arguments import (
+    Floats,
+    bare_floats,
+    check_integer,
+    check_real,
+    copier_to,
+)
 from pycollective.train._base.blas import shared_cores
-from pycollective.train._optimize.gradient_check import contradiction
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.serial import comm_or_serial
+from pycollective.train._optimize.gradient_check import find_mismatch
 from pycollective.train._optimize.line_search import ROUNDING, Objective, Point, Problem, search
 from pycollective.train._storage.checkpoint import Checkpoint, PathLike, State
 
@@ -92,7 +98,7 @@ def solve(
     `first_norm` takes the gradient's norm at x0, and returns the norm that `tol` is relative to.
     A `trusted` gradient is not checked against the loss.
     """
-    ranks = or_alone(comm)
+    ranks = comm_or_serial(comm)
 
     def check() -> tuple[Floats, Floats, Floats, Checkpoint, dict[str, Any]]:
         start = bare_floats("minimize's x0", x0).copy()
@@ -101,20 +107,20 @@ def solve(
             raise TypeError("fun and callback must be functions.")
         settings = {
             "x0.shape": start.shape,
-            "history": whole("history", history, 1),
-            "max_iter": whole("max_iter", max_iter, 0),
-            "tol": real("tol", tol),
+            "history": check_integer("history", history, 1),
+            "max_iter": check_integer("max_iter", max_iter, 0),
+            "tol": check_real("tol", tol),
             "l1 with checksum": zlib.crc32(lasso.tobytes()),
             "l2 with checksum": zlib.crc32(ridge.tobytes()),
             "a checkpoint": checkpoint is not None,
         }
         return start, lasso, ridge, Checkpoint(checkpoint, ranks, "L-BFGS"), settings
 
-    start, lasso, ridge, file, settings = together(ranks, check)
-    agree(ranks, "minimize", settings)
+    start, lasso, ridge, file, settings = all_or_raise(ranks, check)
+    require_same(ranks, "minimize", settings)
     saved = file.load(start.shape, max_iter)
     with shared_cores(ranks):
-        problem = Problem(fun, start, ranks, lasso, ridge, history, placer(x0))
+        problem = Problem(fun, start, ranks, lasso, ridge, history, copier_to(x0))
         point = problem.evaluate(ranks.scatter((saved.x if saved else start).reshape(-1)), None)
         if saved:
             file.verify(saved, point.value)
@@ -129,6 +135,8 @@ def solve(
 
 
 class _Run:
+    """The iterations of one call of `minimize`."""
+
     def __init__(
         self,
         problem: Problem,
@@ -168,7 +176,7 @@ class _Run:
                 self.save()
                 if callback:
                     callback(result(False, "It is still running."))
-            if stalled and remembered:  # the memory may be to blame: try straight downhill
+            if stalled and remembered:  # the history may mislead: try steepest descent
                 history.forget()
             elif stalled and not trial.is_finite:
                 return result(
@@ -184,9 +192,9 @@ class _Run:
         return result(True, "The gradient has fallen to tol times that at x0.")
 
     def checked(self, result: MinimizeResult) -> MinimizeResult:
-        """A success, unless it rests on a wrong gradient."""
+        """Returns `result`, or a failure if the gradient does not match the loss."""
         gained = self._first_value - self._point.value
-        if not (slopes := contradiction(self._problem, self._point, gained, self._stalled)):
+        if not (slopes := find_mismatch(self._problem, self._point, gained, self._stalled)):
             return result
         return self.result(
             False,

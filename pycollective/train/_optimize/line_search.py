@@ -1,8 +1,8 @@
-"""Trying points along L-BFGS's direction.
+"""Evaluates the objective, and searches along L-BFGS's direction.
 
-A point takes three collective calls: an allgather of its coordinates, a reduce-scatter of the
-gradient, and one allreduce of the objective and all dot products. Every branch is taken on that
-allreduce's result, so the ranks never part ways.
+An evaluation takes three collective calls: an allgather of the coordinates, a reduce-scatter of the
+gradient, and one allreduce of the objective and all dot products. Every branch depends only on that
+allreduce's result, so all ranks take the same one.
 """
 
 import math
@@ -25,7 +25,9 @@ Objective = Callable[[Floats], tuple[Any, ArrayLike]]
 
 
 class Point(NamedTuple):
-    whole: Floats
+    """The objective and its gradient at one point."""
+
+    whole: Floats  # all coordinates
     value: float
     x: Floats  # this rank's coordinates, as are the next three
     own: Floats  # the gradient of the loss alone
@@ -56,6 +58,8 @@ class Point(NamedTuple):
 
 
 class Problem:
+    """The penalised objective, with its coordinates sharded over the ranks."""
+
     def __init__(
         self,
         fun: Objective,
@@ -73,10 +77,11 @@ class Problem:
         self._l1, self._l2 = l1.reshape(-1)[self.shard], l2.reshape(-1)[self.shard]
         self.smooth = not l1.any()
         self.history = History(history, self._l1.size)
-        self.suspect: tuple[Point, Point] | None = None  # the ends of the step that missed most
+        self.worst_step: tuple[Point, Point] | None = None  # its ends; by `Point.miss`
         self._worst_miss = 0.0
 
     def evaluate(self, x: Floats, last: Point | None) -> Point:
+        """Evaluates the point whose shard is `x`, reached by a step from `last`. Collective."""
         whole = self._comm.allgather(x, out=np.empty(math.prod(self._shape))).reshape(self._shape)
         loss, gradient = self._call(self.place(whole))
         own = self._comm.reduce_scatter(gradient)
@@ -112,7 +117,7 @@ class Problem:
         if last is not None and point.is_finite and dots[-3, 0]:
             miss = abs(point.miss(last))
             if miss > max(self._worst_miss, 4 * ROUNDING * abs(loss)):
-                self.suspect, self._worst_miss = (last, point), miss
+                self.worst_step, self._worst_miss = (last, point), miss
         return point
 
     def _call(self, w: Floats) -> tuple[float, Floats]:
@@ -131,12 +136,12 @@ class Problem:
         return bare_floats("minimize's loss", result[0]).item(), gradient.reshape(-1)
 
     def _pseudo_gradient(self, x: Floats, gradient: Floats) -> Floats:
-        """The subgradient of least magnitude."""
+        """Returns the subgradient of least magnitude."""
         at_zero = gradient - np.clip(gradient, -self._l1, self._l1)
         return np.where(x == 0, at_zero, gradient + self._l1 * np.sign(x))
 
     def step(self, point: Point, direction: Floats, length: float) -> Floats:
-        """A penalised coordinate stops at zero, and leaves zero only downhill."""
+        """Takes a step. An L1-penalised coordinate stops at zero, and leaves it only downhill."""
         with np.errstate(all="ignore"):
             x = point.x + length * direction
             if not self.smooth:
@@ -146,8 +151,11 @@ class Problem:
 
 
 def search(problem: Problem, point: Point) -> tuple[Point, bool]:
-    """A line search for the weak Wolfe conditions, by bisection; with an L1 penalty, whose kinks
-    make slopes jump, by backtracking alone. Returns the best point, or the last and False."""
+    """Searches for the weak Wolfe conditions. Returns the best point and True, or the last and
+    False.
+
+    It bisects. With an L1 penalty, whose kinks make slopes jump, it only backtracks.
+    """
     direction = problem.history.direction()
     length = 1.0 if len(problem.history) else 1 / point.gradient_norm
     low, high, best = 0.0, math.inf, None

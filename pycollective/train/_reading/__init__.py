@@ -1,16 +1,16 @@
-"""Reading a data set so that each rank parses only its own part of it."""
+"""Reads a data set so that each rank parses only its own part of it."""
 
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import pycollective as pc
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
-from pycollective.train._base.arguments import choice
+from pycollective.train._base.arguments import check_choice
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._reading import parts as files
 from pycollective.train._reading.names import Names
-from pycollective.train._reading.shard import Paths, Request, Shard
+from pycollective.train._reading.shard import Paths, ReadOptions, Shard
 from pycollective.train._reading.sparse import read_libsvm, read_ytk, sparse_format
 from pycollective.train._reading.table import read_table
 
@@ -37,13 +37,13 @@ def read_shard(
     columns: the columns to give, in this order. Read a test file with the training data's.
     header: whether a table has one. By default the content decides.
     """
-    return read(path, or_alone(comm), Request(format, label, columns, header=header))
+    return read(path, comm_or_serial(comm), ReadOptions(format, label, columns, header=header))
 
 
-def _checked(request: Request) -> Request:
-    choice("format", request.format, None, *READERS)
-    choice("header", request.header, None, True, False)
-    label, columns = request.label, request.columns
+def _checked(options: ReadOptions) -> ReadOptions:
+    check_choice("format", options.format, None, *READERS)
+    check_choice("header", options.header, None, True, False)
+    label, columns = options.label, options.columns
     if label is not None and not isinstance(label, str):
         if isinstance(label, bool) or not hasattr(label, "__index__"):
             raise TypeError(f"label={label!r} must be a column's name or position.")
@@ -54,26 +54,27 @@ def _checked(request: Request) -> Request:
         columns = [int(name) if hasattr(name, "__index__") else str(name) for name in columns]
         if len(set(columns)) < len(columns):
             raise ValueError("columns names a column twice.")
-    return request._replace(label=label, columns=columns)
+    return options._replace(label=label, columns=columns)
 
 
-def read(path: Paths, comm: pc.Communicator, request: Request) -> Shard:
-    request, parts = together(comm, lambda: (_checked(request), files.find(path)))
-    columns = request.columns
+def read(path: Paths, comm: pc.Communicator, options: ReadOptions) -> Shard:
+    """Does `read_shard`, with the further options that the command line needs."""
+    options, parts = all_or_raise(comm, lambda: (_checked(options), files.find(path)))
+    columns = options.columns
     text = columns.packed if isinstance(columns, Names) else ascii(columns).encode()
     settings = {
-        "format": request.format,
-        "label": request.label,
-        "header": request.header,
+        "format": options.format,
+        "label": options.label,
+        "header": options.header,
         "columns with checksum": zlib.crc32(text),
     }
-    agree(comm, "read_shard", settings)
+    require_same(comm, "read_shard", settings)
     files.check_same(comm, parts)
     parts = [part for part in parts if part.size]
     if not parts:
         raise ValueError(f"{path} is empty.")
-    kind = request.format or together(comm, lambda: sparse_format(parts, request)) or "csv"
-    shard = READERS[kind](comm, parts, request)
+    kind = options.format or all_or_raise(comm, lambda: sparse_format(parts, options)) or "csv"
+    shard = READERS[kind](comm, parts, options)
     if not comm.allreduce(shard.X.shape[0]):
         raise ValueError(f"{path} has no rows.")
     return shard

@@ -30,7 +30,7 @@ class YtkParser(SparseParser):
 
 class TableParser(Parser):
     vocabulary: Vocabulary
-    sightings: dict[str, tuple[int, int, str]]
+    first_decimals: dict[str, tuple[int, int, str]]
     words: dict[bytes, tuple[int, int]]
     rows: int
     has_codes: bool

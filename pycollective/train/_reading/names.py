@@ -1,4 +1,4 @@
-"""Feature names by the million, without a Python object for each."""
+"""Stores millions of feature names without a Python object for each."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The files of a data set, each seen as a stream of bytes in which ASCII stands for itself."""
+"""Finds the files of a data set, and reads each as bytes of an ASCII-compatible encoding."""
 
 import codecs
 import contextlib
@@ -24,11 +24,13 @@ NOT_TEXT = {
     rb"\xfd7zXZ": "compressed by xz",
     rb"\x28\xb5\x2f\xfd": "compressed by zstd",
     rb"PAR1\x15": "a Parquet file",
+    rb"(?s).{0,7}\0": "binary",
 }
-SAVE_AS_TEXT = "Unpack it or save it as text, or as .gz."
 
 
 class Part:
+    """One file of a data set. It is decompressed, and converted from UTF-16, as it is read."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, path.stat().st_size
         with open(path, "rb") as file:
@@ -39,15 +41,10 @@ class Part:
                 file.seek(max(at, 0))
                 self.fingerprint[1] = zlib.crc32(file.read(SAMPLE), self.fingerprint[1])
         first = next(self._raw(0, ENCODING_SAMPLE), b"")
+        self._encoding, self._skip = wide_encoding(first), 3 * first.startswith(codecs.BOM_UTF8)
         for pattern, what in NOT_TEXT.items():
-            if re.match(pattern, first):
-                raise ValueError(f"{path} is {what}. {SAVE_AS_TEXT}")
-        # A sample that ends inside a surrogate pair of UTF-16 is whole without its last 2 bytes.
-        self._encoding = wide_encoding(first) or wide_encoding(first[: len(first) // 2 * 2 - 2])
-        self._skip = 3 * first.startswith(codecs.BOM_UTF8)
-        text = first.decode(self._encoding or "latin-1", "ignore")
-        if "\0" in text[:8] or (self._encoding and not re.search(r"[0-9\r\n ]", text)):
-            raise ValueError(f"{path} is binary. {SAVE_AS_TEXT}")
+            if re.match(pattern, first) and not (self._encoding and what == "binary"):
+                raise ValueError(f"{path} is {what}. Unpack it or save it as text, or as .gz.")
         if not first:
             self.size = 0
         elif not self.compressed:
@@ -63,7 +60,7 @@ class Part:
             raise ValueError(f"{self.path} is damaged or cut short: {error}") from None
 
     def blocks(self, start: int) -> Generator[bytes, None, None]:
-        """From `start` to the end. Offsets count UTF-8, after any byte-order mark."""
+        """Yields the bytes from `start` on. Offsets count UTF-8, after any byte-order mark."""
         if not self._encoding:
             yield from self._raw(start + self._skip)
             return
@@ -77,7 +74,7 @@ class Part:
             raise ValueError(f"{self.path} starts as {self._encoding}, but {error}") from None
 
     def head(self, most: int = 200) -> list[bytes]:
-        """The first lines, with their ends."""
+        """Returns the first lines, with their line ends."""
         text = b""
         with contextlib.closing(self.blocks(0)) as blocks:
             for block in blocks:
@@ -88,7 +85,7 @@ class Part:
             return (lines[:-1] if next(blocks, None) else lines)[:most]
 
     def line_number(self, offset: int) -> int:
-        """Of the line that starts at `offset`. It reads all before it, so it is for errors."""
+        """Returns the number of the line at `offset`. It reads all before it, so use it for errors."""
         number, last = 1, b""
         for block in self.blocks(0):
             if offset <= 0:
@@ -100,12 +97,13 @@ class Part:
 
 
 def _natural(path: Path) -> tuple[list[str | int], str]:
+    """A sort key that puts part-2 before part-10."""
     words = re.split(r"([0-9]+)", str(path))
     return [int(word) if i % 2 else word for i, word in enumerate(words)], str(path)
 
 
 def _files(path: Path) -> list[Path]:
-    """Hadoop's and Spark's bookkeeping, such as _SUCCESS and .crc, is left out."""
+    """Expands a folder or a glob, without Hadoop's and Spark's files such as _SUCCESS and .crc."""
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -130,7 +128,7 @@ def find(paths: Paths) -> list[Part]:
 
 
 def check_same(comm: pc.Communicator, parts: list[Part]) -> None:
-    """Names may differ, as between hosts' own copies."""
+    """Raises MismatchError unless all ranks see the same contents. The names may differ."""
     own = [(ascii(str(part.path)), part.fingerprint) for part in parts]
     first = comm.broadcast(own)
     difference = None

@@ -1,4 +1,4 @@
-"""What a reader is asked for, and what it gives."""
+"""The options and the result of `read_shard`."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ from pycollective.train._base.arguments import Floats
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-class Request(NamedTuple):
+class ReadOptions(NamedTuple):
+    """The arguments of `read_shard`, and those that only the command line uses."""
+
     format: str | None = None
     label: str | int | None = None
     columns: Sequence[Any] | None = None
@@ -20,7 +22,7 @@ class Request(NamedTuple):
     text_labels: bool = False  # True: a table's labels stay text even if all look like numbers
     header: bool | None = None
     # These two are for `columns` without labels, where a table's are matched by position.
-    has_label: bool = False  # True: `label` is said of this file, not of the one `columns` are from
+    has_label: bool = False  # True: `label` refers to this file, not to the training file
     bare: bool = False  # True: `columns` were the whole of a table, which had no label
 
 

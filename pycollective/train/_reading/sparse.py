@@ -1,4 +1,4 @@
-"""LIBSVM's format, and ytk-learn's."""
+"""Reads the sparse formats of LIBSVM and ytk-learn."""
 
 import re
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ import pycollective as pc
 from pycollective.train._reading._parsers import LibsvmParser, SparseParser, Vocabulary, YtkParser
 from pycollective.train._reading.names import Names
 from pycollective.train._reading.parts import Part
-from pycollective.train._reading.pieces import Share
-from pycollective.train._reading.shard import Request, Shard
+from pycollective.train._reading.shard import ReadOptions, Shard
+from pycollective.train._reading.splits import SplitReader
 
 HIGHEST_INDEX = 1 << 28  # one vector of weights then takes 2 GiB
 
 
-def sparse_format(parts: list[Part], request: Request) -> str | None:
-    """None for a table."""
+def sparse_format(parts: list[Part], options: ReadOptions) -> str | None:
+    """Returns "libsvm" or "ytk", or None for a table."""
     heads = ((part, [line for line in part.head() if line.strip()]) for part in parts)
     part, lines = next((head for head in heads if head[1]), (parts[0], []))
     if any(re.match(rb"[^#,;]+###[^#]*###", line) for line in lines):
@@ -31,19 +31,19 @@ def sparse_format(parts: list[Part], request: Request) -> str | None:
         return "libsvm"
     if suffixes & {".csv", ".tsv"}:
         return None
-    if request.label is None and any(re.fullmatch(pairs, line) for line in lines):
+    if options.label is None and any(re.fullmatch(pairs, line) for line in lines):
         return "libsvm"
     delimited = any(re.search(rb"[,;\t|]", line) for line in lines)
-    return None if delimited or isinstance(request.columns, list) else "libsvm"
+    return None if delimited or isinstance(options.columns, list) else "libsvm"
 
 
-def _refuse_label(request: Request, name: str) -> None:
-    if request.labelled and request.label not in (None, 0):
-        raise ValueError(f"label={request.label!r} is for tables, but this is {name}'s format.")
+def _refuse_label(options: ReadOptions, name: str) -> None:
+    if options.labelled and options.label not in (None, 0):
+        raise ValueError(f"label={options.label!r} is for tables, but this is {name}'s format.")
 
 
 def _matrix(arrays: tuple[Any, ...], places: NDArray[Any], width: int) -> Any:
-    """`places` has the new column of each entry, which is dropped if that is not in the matrix."""
+    """Builds the CSR matrix. `places` has each entry's column; those out of range are dropped."""
     values, _, starts = arrays
     if len(places) and (places.min() < 0 or places.max() >= width):
         kept = (places >= 0) & (places < width)
@@ -68,11 +68,11 @@ def _shard(parser: SparseParser, X: Any, columns: Sequence[Any], weight: Any = N
     return Shard(X, parser.take_labels(), weight, columns)
 
 
-def read_libsvm(comm: pc.Communicator, parts: list[Part], request: Request) -> Shard:
-    _refuse_label(request, "LIBSVM")
-    columns = request.columns
+def read_libsvm(comm: pc.Communicator, parts: list[Part], options: ReadOptions) -> Shard:
+    _refuse_label(options, "LIBSVM")
+    columns = options.columns
     most = min(max(HIGHEST_INDEX, columns.stop if isinstance(columns, range) else 0), 2**31 - 2)
-    parser = Share(comm, parts).parse(lambda: LibsvmParser(most, request.labelled))
+    parser = SplitReader(comm, parts).parse(lambda: LibsvmParser(most, options.labelled))
     if columns is None:
         lowest, highest = comm.allreduce(np.array([-parser.lowest, parser.highest]), "max").tolist()
         columns = range(-lowest, highest + 1)
@@ -94,15 +94,15 @@ def _joined(first: bytes, second: bytes) -> bytes:
     return vocabulary.names()
 
 
-def read_ytk(comm: pc.Communicator, parts: list[Part], request: Request) -> Shard:
-    """The columns are in order of first appearance, since ranks hold the rows in their order."""
-    _refuse_label(request, "ytk-learn")
-    parser = Share(comm, parts).parse(lambda: YtkParser(request.labelled))
+def read_ytk(comm: pc.Communicator, parts: list[Part], options: ReadOptions) -> Shard:
+    """Reads ytk-learn's format. The columns are in order of first appearance in the file."""
+    _refuse_label(options, "ytk-learn")
+    parser = SplitReader(comm, parts).parse(lambda: YtkParser(options.labelled))
     own = parser.vocabulary.names()
-    if request.columns is None:
+    if options.columns is None:
         columns = Names(comm.allreduce(own, _joined))
     else:
-        columns = Names.of(request.columns)
+        columns = Names.of(options.columns)
     arrays = parser.take_matrix()
     places = Vocabulary(columns.packed).look_up(own, False)[arrays[1]]
     return _shard(parser, _matrix(arrays, places, len(columns)), columns, parser.take_weights())

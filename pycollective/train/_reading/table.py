@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Reads CSV and TSV files."""
 
 import collections
 import reprlib
@@ -9,27 +9,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
 from pycollective.train._base.arguments import text_array
+from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._reading._parsers import MISSING, ROLES, TableParser
-from pycollective.train._reading.layout import LABEL_NAMES, Layout, sniff
+from pycollective.train._reading.dialect import LABEL_NAMES, TableDialect, sniff
 from pycollective.train._reading.names import Names, decode
 from pycollective.train._reading.parts import Part
-from pycollective.train._reading.pieces import Share
-from pycollective.train._reading.shard import Request, Shard
+from pycollective.train._reading.shard import ReadOptions, Shard
+from pycollective.train._reading.splits import SplitReader
 
 ASK = "Name it with label= (--label on the command line)."
 FEW = 0.2  # words among numeric labels, up to this share, are mistakes and not classes
 
 
-def _label_position(layout: Layout, request: Request) -> int | None:
-    header, label, columns = layout.header, request.label, request.columns
-    if not request.labelled and columns is not None:
+def _label_position(dialect: TableDialect, options: ReadOptions) -> int | None:
+    """Returns the position of the label column, or None if there is none."""
+    header, label, columns = dialect.header, options.label, options.columns
+    if not options.labelled and columns is not None:
         numbered = all(isinstance(name, int) for name in columns)
-        if header and not (numbered and request.has_label):
+        if header and not (numbered and options.has_label):
             return None
-        if not request.has_label:
-            if layout.width == len(columns) or request.bare:
+        if not options.has_label:
+            if dialect.width == len(columns) or options.bare:
                 return None
             named = isinstance(label, str) and not label.lstrip("-").isdecimal()
             if named or (numbered and label is None):
@@ -37,9 +38,9 @@ def _label_position(layout: Layout, request: Request) -> int | None:
     if isinstance(label, str) and label not in (header or ()) and label.lstrip("-").isdecimal():
         label = int(label)
     if isinstance(label, int):
-        if not -layout.width <= label < layout.width:
-            raise ValueError(f"label={label} is not among its {layout.width} columns, from 0.")
-        return label % layout.width
+        if not -dialect.width <= label < dialect.width:
+            raise ValueError(f"label={label} is not among its {dialect.width} columns, from 0.")
+        return label % dialect.width
     if header is None:
         if label is not None:
             raise ValueError(f"it has no header, so label={label!r} must be a position, from 0.")
@@ -56,36 +57,38 @@ def _label_position(layout: Layout, request: Request) -> int | None:
     return found[0]
 
 
-def _plan(layout: Layout, request: Request) -> tuple[list[int], list[Any], Sequence[Any]]:
-    """The role and the title of each cell of a row, and the columns."""
-    titles: list[Any] = list(layout.header or range(layout.width))
-    if request.columns is not None and not layout.header and layout.width < len(request.columns):
+def _plan(
+    dialect: TableDialect, options: ReadOptions
+) -> tuple[list[int], list[Any], Sequence[Any]]:
+    """Returns the role and the title of each cell of a row, and the names of X's columns."""
+    titles: list[Any] = list(dialect.header or range(dialect.width))
+    if options.columns is not None and not dialect.header and dialect.width < len(options.columns):
         raise ValueError(
-            f"it has too few columns: {layout.width}, for {len(request.columns)} features."
+            f"it has too few columns: {dialect.width}, for {len(options.columns)} features."
         )
-    label = _label_position(layout, request)
+    label = _label_position(dialect, options)
     # An unnamed first column is the row number that pandas and R write.
     roles = [ROLES["unnamed" if title == "" and i else "skip"] for i, title in enumerate(titles)]
     features = [i for i, title in enumerate(titles) if i != label and title != ""]
     if label is not None:
         roles[label] = ROLES["label"]
-    columns = [titles[i] for i in features] if request.columns is None else request.columns
-    if not layout.header and all(str(name).isdecimal() for name in columns):
+    columns = [titles[i] for i in features] if options.columns is None else options.columns
+    if not dialect.header and all(str(name).isdecimal() for name in columns):
         columns = [int(name) for name in columns]
     places = {titles[i]: i for i in features}
     numbered = all(isinstance(name, int) for name in columns)
-    if request.bare and (numbered or not layout.header) and len(features) != len(columns):
+    if options.bare and (numbered or not dialect.header) and len(features) != len(columns):
         hint = f" Is one a label? {ASK}" if label is None and len(features) > len(columns) else ""
         raise ValueError(
             f"it has {len(features)} feature columns, but the model has {len(columns)}.{hint}"
         )
-    if layout.header and numbered and (len(columns) != len(features) or {*columns} == {*features}):
+    if dialect.header and numbered and (len(columns) != len(features) or {*columns} == {*features}):
         places = {i: i for i in features}
-    elif len(columns) == len(features) and numbered == bool(layout.header):
+    elif len(columns) == len(features) and numbered == bool(dialect.header):
         places = dict(zip(columns, features, strict=True))  # only one of the files has a header
-    elif not layout.header and not request.labelled and label is None:
+    elif not dialect.header and not options.labelled and label is None:
         places = dict(zip(columns, features, strict=True))
-    elif request.has_label and len(columns) == len(features) and numbered:
+    elif options.has_label and len(columns) == len(features) and numbered:
         places = dict(zip(sorted(columns), features, strict=True))  # the label may have moved
     repeats = collections.Counter(titles[i] for i in features)
     for number, name in enumerate(columns):
@@ -99,36 +102,38 @@ def _plan(layout: Layout, request: Request) -> tuple[list[int], list[Any], Seque
     return roles, titles, columns
 
 
-def _survey(parts: list[Part], request: Request) -> tuple[list[Any], Sequence[Any]]:
-    """For each part, the bytes to skip and what the parser begins with; and the columns."""
+def _plan_parts(parts: list[Part], options: ReadOptions) -> tuple[list[Any], Sequence[Any]]:
+    """Returns each part's bytes to skip and arguments of `TableParser.begin`, and X's columns."""
     plans: list[Any] = []
     first = None
     for part in parts:
-        layout = sniff(
-            part, request.label, "\t" if request.format == "tsv" else None, request.header
+        dialect = sniff(
+            part, options.label, "\t" if options.format == "tsv" else None, options.header
         )
-        if layout is None:
+        if dialect is None:
             plans.append((0, ",", [], []))
             continue
-        if first and not layout.header:  # it goes on from the part before
-            layout = first._replace(skip=0)
+        if first and not dialect.header:  # it goes on from the part before
+            dialect = first._replace(skip=0)
         try:
-            roles, titles, columns = _plan(layout, request)
+            roles, titles, columns = _plan(dialect, options)
         except ValueError as error:
             raise ValueError(f"{part.path}: {error}") from None
-        first, request = first or layout, request._replace(columns=columns)
-        plans.append((layout.skip, layout.delimiter, roles, titles))
-    return plans, request.columns or []
+        first, options = first or dialect, options._replace(columns=columns)
+        plans.append((dialect.skip, dialect.delimiter, roles, titles))
+    return plans, options.columns or []
 
 
-def _check_decimals(comm: pc.Communicator, share: Share, parser: TableParser, semi: bool) -> None:
-    """1,234 and 1.234 can each be read in two ways, unless the rest of the file settles it."""
-    everyone = comm.allgather(sorted(parser.sightings))
+def _check_decimals(
+    comm: pc.Communicator, reader: SplitReader, parser: TableParser, semi: bool
+) -> None:
+    """Raises if decimal marks are mixed, or if a number such as 1,234 stays ambiguous."""
+    everyone = comm.allgather(sorted(parser.first_decimals))
     kinds = {kind for theirs in everyone for kind in theirs}
     mixed = "point" in kinds and len(kinds) > 1
     if not mixed and (semi or kinds != {"comma or thousands"}):
         return
-    own = {k: f"{share.place(*at)}: {text}" for k, (*at, text) in parser.sightings.items()}
+    own = {k: f"{reader.place(*at)}: {text}" for k, (*at, text) in parser.first_decimals.items()}
     first = {kind: text for theirs in comm.allgather(own)[::-1] for kind, text in theirs.items()}
     comma = first.get("comma") or first["comma or thousands"]
     if mixed:
@@ -139,21 +144,24 @@ def _check_decimals(comm: pc.Communicator, share: Share, parser: TableParser, se
     raise ValueError(f"{comma} may have a decimal comma or a separator of thousands. Use a point.")
 
 
-def _are_text(comm: pc.Communicator, share: Share, parser: TableParser, y: NDArray[Any]) -> bool:
+def _are_text(
+    comm: pc.Communicator, reader: SplitReader, parser: TableParser, y: NDArray[Any]
+) -> bool:
+    """Whether the labels are text. Raises on missing ones, or on a few words among numbers."""
     odd = sum(word.lower() not in MISSING for word in parser.words)
     own = len(y), int(np.isnan(y).sum()), odd, int(parser.has_codes)
     rows, words, odd, codes = comm.allreduce(own)
     if words and words < rows and (words <= FEW * rows or not odd):
         message = None
         for word, at in list(parser.words.items())[:1]:
-            message = f"{share.place(*at)}: the label {decode(word)!r} is not a number"
+            message = f"{reader.place(*at)}: the label {decode(word)!r} is not a number"
         first = next(filter(None, comm.allgather(message)))
         raise ValueError(f"{first}, though {rows - words:,} of the {rows:,} labels are.")
     # "None" is often a class, and so is "NA" among codes of two letters, such as countries'.
     two_letters = comm.allreduce(all(len(word) == 2 for word in parser.words), "and")
     classes = (b"none", b"na") if two_letters else (b"none",)
     gaps = [
-        f"{share.place(*at)}: the label {decode(word)!r} marks a missing value."
+        f"{reader.place(*at)}: the label {decode(word)!r} marks a missing value."
         for word, at in parser.words.items()
         if word.lower() in MISSING and word.lower() not in classes
     ]
@@ -162,18 +170,18 @@ def _are_text(comm: pc.Communicator, share: Share, parser: TableParser, y: NDArr
     return bool(words or codes)
 
 
-def read_table(comm: pc.Communicator, parts: list[Part], request: Request) -> Shard:
-    plans, columns = together(comm, lambda: _survey(parts, request))
-    share = Share(comm, parts, [plan[0] for plan in plans])
-    parser = share.parse(
+def read_table(comm: pc.Communicator, parts: list[Part], options: ReadOptions) -> Shard:
+    plans, columns = all_or_raise(comm, lambda: _plan_parts(parts, options))
+    reader = SplitReader(comm, parts, [plan[0] for plan in plans])
+    parser = reader.parse(
         lambda: TableParser(len(columns)), lambda p, part: p.begin(part, *plans[part][1:])
     )
-    _check_decimals(comm, share, parser, any(plan[1] == ";" for plan in plans))
+    _check_decimals(comm, reader, parser, any(plan[1] == ";" for plan in plans))
     y: NDArray[Any]
     X, y, numbers = parser.take()
-    if not request.labelled:
+    if not options.labelled:
         y = np.full(len(X), np.nan)
-    elif request.text_labels or _are_text(comm, share, parser, y):
+    elif options.text_labels or _are_text(comm, reader, parser, y):
         words = list(Names(parser.vocabulary.names().replace(b'""', b'"')))
         longest = comm.allreduce(max(map(len, words), default=0), "max")
         y = text_array([*words, " " * longest])[numbers]  # of one dtype on all ranks

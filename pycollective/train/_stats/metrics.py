@@ -1,4 +1,4 @@
-"""Measures of a classifier over all ranks' rows."""
+"""Classification metrics over all ranks' rows."""
 
 from typing import Any
 
@@ -7,8 +7,6 @@ from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
 from pycollective._values.subclasses import require_bare
-from pycollective.train._base.agreement import together
-from pycollective.train._base.alone import or_alone
 from pycollective.train._base.arguments import (
     Floats,
     all_classes,
@@ -16,6 +14,8 @@ from pycollective.train._base.arguments import (
     labels,
     row_weights,
 )
+from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._base.serial import comm_or_serial
 
 SAMPLES = 64  # of each rank's scores, from which the ranks' ranges are chosen
 
@@ -26,7 +26,7 @@ def _check_lengths(y: NDArray[Any], name: str, other: NDArray[Any]) -> None:
 
 
 def _tally(scores: Floats, negative: Floats, positive: Floats) -> Floats:
-    """A row for each distinct score, in order: the score, and its weight in each class."""
+    """Returns a row for each distinct score, in order: the score, and its weight in each class."""
     distinct, places = np.unique(scores, return_inverse=True)
     sums = [np.bincount(places, weights, len(distinct)) for weights in (negative, positive)]
     return np.column_stack([distinct, *sums])
@@ -44,7 +44,7 @@ def roc_auc(
     `y` has two classes, and a high `score` stands for the greater one. The distinct scores are
     sample-sorted, so that each rank handles one range of them.
     """
-    ranks = or_alone(comm)
+    ranks = comm_or_serial(comm)
 
     def check() -> tuple[NDArray[Any], Floats, Floats]:
         for array in (y, score, sample_weight):
@@ -55,7 +55,7 @@ def roc_auc(
             raise ValueError("score holds NaN.")
         return truth, scores, row_weights(sample_weight, len(truth))
 
-    truth, scores, weights = together(ranks, check)
+    truth, scores, weights = all_or_raise(ranks, check)
     classes = all_classes(ranks, truth)
     if len(classes) != 2:
         raise ValueError(f"roc_auc needs two classes, but all ranks' y hold {len(classes)}.")
@@ -87,7 +87,7 @@ def confusion_matrix(
     The classes are those in `y` or `predicted` on any rank, sorted. The counts are integers, or
     floats where there are weights.
     """
-    ranks = or_alone(comm)
+    ranks = comm_or_serial(comm)
 
     def check() -> tuple[NDArray[Any], NDArray[Any], Floats]:
         for array in (y, predicted, sample_weight):
@@ -98,7 +98,7 @@ def confusion_matrix(
             raise ValueError("confusion_matrix takes classes, but was given continuous values.")
         return truth, guess, row_weights(sample_weight, len(truth))
 
-    truth, guess, weights = together(ranks, check)
+    truth, guess, weights = all_or_raise(ranks, check)
     classes = all_classes(ranks, truth, guess)
     count = len(classes)
     cells = class_numbers(classes, truth) * count + class_numbers(classes, guess)

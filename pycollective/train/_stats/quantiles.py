@@ -1,4 +1,4 @@
-"""Exact quantiles, by searching the 64 bits of the answer from the top.
+"""Exact quantiles, by radix selection on the 64 bits of the values.
 
 Each rank sorts its own values. A round then counts, over all ranks, the weight at or below 15
 candidates for each quantile, which settles 4 bits. So the traffic does not grow with the rows.
@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
 from pycollective._values.subclasses import as_bare_array, require_bare
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
 from pycollective.train._base.arguments import Floats, row_weights
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.serial import comm_or_serial
 
 BITS = 4
 SIGN = np.uint64(1 << 63)
@@ -21,7 +21,7 @@ Keys = NDArray[np.uint64]
 
 
 def _keys(values: Floats) -> Keys:
-    """Integers in the same order as the floats."""
+    """Maps floats to integers that sort in the same order."""
     bits = values.view(np.uint64)
     return np.where(bits & SIGN, ~bits, bits | SIGN)
 
@@ -31,7 +31,7 @@ def _values(keys: Keys) -> Floats:
 
 
 def _select(comm: pc.Communicator, columns: Floats, weights: Floats, targets: Floats) -> Floats:
-    """For each column and target, the least value at or below which the weight reaches it."""
+    """For each column and target, finds the least value whose cumulative weight reaches it."""
     tables = []
     for column in columns:
         order = np.argsort(column)
@@ -64,7 +64,7 @@ def quantiles(
     The error is zero: this is np.quantile(x, q, axis=0) of the rows together, as float64. With
     weights it is NumPy's method="inverted_cdf", but for rounding in the sums of the weights.
     """
-    ranks = or_alone(comm)
+    ranks = comm_or_serial(comm)
 
     def check() -> tuple[Floats, Floats, Floats]:
         values, levels = (np.asarray(as_bare_array(a, "quantiles"), np.float64) for a in (x, q))
@@ -77,8 +77,8 @@ def quantiles(
             raise ValueError(f"q={q!r} must be from 0 to 1.")
         return values, levels, row_weights(sample_weight, len(values))
 
-    values, levels, weights = together(ranks, check)
-    agree(ranks, "quantiles", {"q": levels.tolist(), "x.shape[1:]": values.shape[1:]})
+    values, levels, weights = all_or_raise(ranks, check)
+    require_same(ranks, "quantiles", {"q": levels.tolist(), "x.shape[1:]": values.shape[1:]})
     total, weighted = ranks.allreduce((float(weights.sum()), int(sample_weight is not None)))
     if not total:
         raise ValueError("There are no rows on any rank, or all have zero weight.")

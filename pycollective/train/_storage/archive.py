@@ -17,7 +17,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def check_writable(path: Path) -> None:
-    """Lets a long run fail at its start and not at its end."""
+    """Raises if `path` cannot be written, so that a long run fails at its start."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path} cannot be written: there is no folder {path.parent}.")
     if path.exists() and not path.is_file():
@@ -27,7 +27,7 @@ def check_writable(path: Path) -> None:
 
 
 def write(path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Arrays) -> None:
-    """Whenever the process is killed, `path` is either the old file or the new one."""
+    """Writes atomically: if the process is killed, `path` is the old file or the new one."""
     text = json.dumps({"format": f"pycollective {kind}", "version": version, **header})
     members: dict[str, Any] = {"header": np.array(text), **arrays}
     target = path.resolve()

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
 from pycollective.train._base.arguments import Floats
+from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._storage import archive
 
 VERSION = 2
@@ -27,6 +27,8 @@ PathLike = str | os.PathLike[str]
 
 
 class State(NamedTuple):
+    """A solver's progress."""
+
     x: Floats
     iteration: int
     objective: float  # at x: it tells whether the data and the penalties are still the same
@@ -35,8 +37,10 @@ class State(NamedTuple):
 
 
 class Checkpoint:
-    """Its methods are collective, and do nothing without a path. It resumes only under the
-    `settings` that it was saved with."""
+    """Saves and loads a State. The methods are collective, and do nothing without a path.
+
+    A file is loaded only under the `settings` that it was saved with.
+    """
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class Checkpoint:
         self._began, self._spent = time.monotonic(), 0.0
 
     def load(self, shape: tuple[int, ...], max_iter: int) -> State | None:
+        """Returns the saved state, or None if there is no file."""
         if (path := self._path) is None:
             return None
 
@@ -79,7 +84,7 @@ class Checkpoint:
                 )
             return arrays["x"], *(header[name] for name in State._fields[1:])
 
-        fields = self._comm.broadcast(together(self._comm, read))
+        fields = self._comm.broadcast(all_or_raise(self._comm, read))
         return None if fields is None else State(*fields)
 
     def verify(self, state: State, objective: float, slack: float = 0.0) -> None:
@@ -91,6 +96,7 @@ class Checkpoint:
             )
 
     def save(self, state: State, *, last: bool = False) -> None:
+        """Writes the state, unless saving has used up its share of time and it is not the last."""
         if (path := self._path) is None:
             return
 
@@ -107,7 +113,7 @@ class Checkpoint:
                 archive.write(path, "checkpoint", VERSION, header, {"x": state.x})
                 self._spent += time.monotonic() - now
 
-        together(self._comm, write)
+        all_or_raise(self._comm, write)
 
     def _foreign(self, reason: str) -> ValueError:
         return ValueError(

@@ -1,4 +1,4 @@
-"""A fitted estimator on disk, with what is needed to read data for it."""
+"""Saves and loads a fitted estimator, with what is needed to read data for it."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Keeping the ranks' parameters in step: by averaging, or through a parameter server."""
+"""Synchronises the ranks' parameters, by averaging or through a parameter server."""

@@ -1,17 +1,17 @@
-"""Local SGD: each rank trains alone for a while, and then all take the mean of their parameters.
+"""Local SGD: each rank takes some steps by itself, and then all average their parameters.
 
-What travels is each rank's change since the last round, so that lossy compression rounds the small
-change and not the large value. Treating the mean change as a gradient for an outer optimiser with
-Nesterov momentum gives DiLoCo (Douillard and others, 2023).
+Ranks send their change since the last round, so that lossy compression rounds the small change and
+not the large value. Treating the mean change as a gradient for an outer optimiser with Nesterov
+momentum gives DiLoCo (Douillard and others, 2023).
 """
 
 from collections.abc import Iterable
 from typing import Any
 
 import pycollective as pc
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
-from pycollective.train._base.arguments import choice, on_host, real, whole
+from pycollective.train._base.arguments import check_choice, check_integer, check_real, on_host
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._sync.parameters import Parameters
 
 # A warm-up from a rate of 0, or gradients that accumulate, change nothing for some steps.
@@ -53,33 +53,33 @@ class ParameterAverager:
         outer_momentum: float = 0.0,
     ) -> None:
         def check() -> Parameters:
-            self._every = whole("every", every, 1)
-            self._rate = real("outer_lr", outer_lr, positive=True)
-            self._momentum = real("outer_momentum", outer_momentum, 1)
-            choice("compress", compress, None, "lz4", "float16", "bfloat16")
+            self._every = check_integer("every", every, 1)
+            self._rate = check_real("outer_lr", outer_lr, positive=True)
+            self._momentum = check_real("outer_momentum", outer_momentum, 1)
+            check_choice("compress", compress, None, "lz4", "float16", "bfloat16")
             return Parameters(params)
 
-        self._comm, self._compress = or_alone(comm), compress
-        self._params = together(self._comm, check)
+        self._comm, self._compress = comm_or_serial(comm), compress
+        self._params = all_or_raise(self._comm, check)
         settings = {
             "outer_lr": self._rate,
             "outer_momentum": self._momentum,
             "compress": compress,
             **self._params.description,
         }
-        agree(self._comm, "ParameterAverager", settings)
+        require_same(self._comm, "ParameterAverager", settings)
 
         with self._params.device:
             self._change = self._params.zeros()
             self._velocity = self._params.zeros() if self._momentum else 0
             self._agreed = self._comm.broadcast(self._params.read(self._params.zeros()))
             self._params.write(self._agreed)
-        self._params.watch()
+        self._params.track_references()
         self._steps, self._samples, self._idle_steps = 0, 0.0, 0
 
     def step(self, samples: float = 1) -> None:
         """Counts one local update, made from `samples` rows. Every `every`-th call averages."""
-        self._samples += real("samples", samples)
+        self._samples += check_real("samples", samples)
         self._steps += 1
         if self._steps == self._every:
             with self._params.device:
@@ -93,7 +93,7 @@ class ParameterAverager:
                 pass
 
     def _average(self, working: bool) -> bool:
-        """One round. Returns whether any rank is still working."""
+        """Does one round of averaging. Returns whether any rank is still stepping."""
         change = self._params.read(self._change)
         change -= self._agreed
         steps = self._steps if self._samples else 0
@@ -101,7 +101,7 @@ class ParameterAverager:
         abandoned = self._params.abandoned() if steps else []
         change *= self._samples
         counts = int(working), steps, int(changed), len(abandoned)
-        change, samples, workers, steps, changers, losses = self._comm.allreduce(
+        change, samples, workers, steps, changed_ranks, losses = self._comm.allreduce(
             (change, self._samples, *counts), compress=self._compress
         )
         self._steps, self._samples = 0, 0.0
@@ -120,14 +120,14 @@ class ParameterAverager:
             raise ValueError(
                 f"ParameterAverager: rank {rank} no longer holds params[{lost[0]}]. {IN_PLACE}"
             )
-        self._changed = bool(changers)
-        self._idle_steps = 0 if changers else self._idle_steps + steps
+        self._changed = bool(changed_ranks)
+        self._idle_steps = 0 if changed_ranks else self._idle_steps + steps
         if self._idle_steps >= (IDLE_STEPS * self._comm.size if workers else 1):
             raise ValueError(f"ParameterAverager: no step has changed any of params. {IN_PLACE}")
         return bool(workers)
 
 
 class SolverAverager(ParameterAverager):
-    """For our own solvers, which update in place, and whose start may be the optimum."""
+    """An averager that allows unchanged arrays, since an estimator may start at its optimum."""
 
     _changed = True

@@ -36,6 +36,8 @@ def _check(name: str, param: Any) -> None:
 
 
 class Parameters:
+    """Copies a list of arrays to and from one flat vector."""
+
     def __init__(self, params: Iterable[Any]) -> None:
         if hasattr(params, "shape"):
             raise TypeError("params must be a list of arrays. For one, pass [array].")
@@ -62,10 +64,14 @@ class Parameters:
             **{f"params[{i}]": f"{names[i]}{list(p.shape)}" for i, p in enumerate(self._params)},
         }
 
-    def watch(self) -> None:
-        """Notes the NumPy arrays that own their memory, and that the caller holds apart from the
-        list that it passed. A view or a tensor may be our only handle on memory that lives on."""
-        self._watched = [
+    def track_references(self) -> None:
+        """Records which arrays `abandoned` is to check.
+
+        Those are the NumPy arrays that own their memory, and that the caller refers to outside the
+        list that it passed. A view or a tensor may be our only handle on memory that is still in
+        use.
+        """
+        self._tracked = [
             i
             for i in range(len(self._params))
             if type(self._params[i]) is np.ndarray
@@ -74,8 +80,8 @@ class Parameters:
         ]
 
     def abandoned(self) -> list[int]:
-        """The watched arrays that the caller no longer holds, as after `w = w - step`."""
-        return [i for i in self._watched if sys.getrefcount(self._params[i]) <= OUR_REFERENCES]
+        """Returns the tracked arrays that the caller has dropped, as after `w = w - step`."""
+        return [i for i in self._tracked if sys.getrefcount(self._params[i]) <= OUR_REFERENCES]
 
     def zeros(self) -> Any:
         return self._library.zeros(self._places[-1].stop, self._dtype)
@@ -87,7 +93,7 @@ class Parameters:
         return flat
 
     def write(self, flat: Any) -> None:
-        """Rounds `flat` as the parameters are, or their rounding would count as a change."""
+        """Copies `flat` to the arrays, and rounds it alike so that rounding is no change."""
         for param, place, name in zip(self._params, self._places, self._names, strict=True):
             part, values = _pair(flat[place], param)
             values[...] = part
@@ -96,7 +102,7 @@ class Parameters:
 
 
 def _pair(part: Any, param: Any) -> tuple[Any, Any]:
-    """The two in one library and shape. torch copies between its own devices and dtypes."""
+    """Returns both as arrays of one library and shape. torch copies across devices and dtypes."""
     part = part.reshape(tuple(param.shape))
     if _is_tensor(param):
         return sys.modules["torch"].from_numpy(part), param.detach()

@@ -8,7 +8,7 @@ from pycollective.train._sync.server import ParameterServer
 
 
 class ServedModel:
-    """`w` is this rank's copy of the server's parameters. It takes `rounds` steps in each epoch."""
+    """Keeps `w` in step with a server's parameters. This rank takes `rounds` steps an epoch."""
 
     def __init__(
         self, w: Floats, server: ParameterServer, comm: pc.Communicator, rounds: int
@@ -27,8 +27,11 @@ class ServedModel:
         self._pull()
 
     def finish(self) -> None:
-        """Leaves every rank with the same `w` and clock. A collective call must come before the
-        next `step`, whose push another rank's last pull might otherwise see."""
+        """Leaves every rank with the same `w` and clock.
+
+        A collective call must precede the next `step`, or another rank's last pull may see its
+        push.
+        """
         for _ in range(self._idle_rounds):
             self._server.clock()
         # After this call all pushes have arrived, since each rank has pulled after its own.

@@ -15,12 +15,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
-from pycollective.train._base.arguments import whole
+from pycollective.train._base.arguments import check_integer
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._sync.server_rows import Ownership, as_array, checked_delta
 from pycollective.train._sync.server_shard import Shard, SynchronousShard
-from pycollective.train._sync.server_thread import AWAIT, CLOCK, CLOSING, OWE, PULL, PUSH, Service
+from pycollective.train._sync.server_thread import (
+    AWAIT,
+    CALL_ALLREDUCE,
+    CLOCK,
+    CLOSING,
+    PULL,
+    PUSH,
+    ShardServer,
+)
 
 # `send` never waits, so a rank that only pushes must now and then let a slower owner catch up.
 MOST_UNCONFIRMED_BYTES = 1 << 23
@@ -59,7 +67,9 @@ class ParameterServer:
         self, initial: ArrayLike, comm: pc.Communicator | None, *, staleness: int | None = None
     ) -> None:
         def check() -> NDArray[Any]:
-            self._staleness = None if staleness is None else whole("staleness", staleness, 0)
+            self._staleness = (
+                None if staleness is None else check_integer("staleness", staleness, 0)
+            )
             _check_threads(self._comm)
             if (array := as_array(initial)).dtype.kind not in "fciu":
                 raise TypeError(f"initial must be an array of numbers, not of {array.dtype}.")
@@ -67,20 +77,20 @@ class ParameterServer:
                 raise ValueError("initial must have a dimension to shard. Pass [number] for one.")
             return array.astype(array.dtype.newbyteorder("="), copy=False)
 
-        self._comm = comm = or_alone(comm)
-        array = together(comm, check)
+        self._comm = comm = comm_or_serial(comm)
+        array = all_or_raise(comm, check)
         self._shape, self._dtype = array.shape, array.dtype
         settings = {"staleness": self._staleness, "initial": f"{array.dtype}{list(array.shape)}"}
-        agree(comm, "ParameterServer", settings)
+        require_same(comm, "ParameterServer", settings)
 
         self._name = comm.broadcast(secrets.randbits(62))
         self._ownership = Ownership(array.shape, comm)
         self._owners = self._ownership.owners
         kind = SynchronousShard if staleness == 0 else Shard
-        self._service = Service(kind(np.array(comm.scatter(array), order="C"), comm.size), comm)
+        self._service = ShardServer(kind(np.array(comm.scatter(array), order="C"), comm.size), comm)
         self._clock, self._unconfirmed = 0, [0] * comm.size
         self._calling = threading.Lock()
-        self._met = False
+        self._allreduce_called = False
         self._final: NDArray[Any] | None = None
 
     def pull(self, indices: ArrayLike | slice | None = None) -> NDArray[Any]:
@@ -145,7 +155,7 @@ class ParameterServer:
                 service.announce(CLOSING)
                 for owner in self._owners:
                     service.submit(owner, (CLOCK, math.inf))
-                self._meet()
+                self._closing_allreduce()
                 final = np.empty(self._shape, self._dtype)
                 service.collect(final)
                 self._final = final
@@ -164,10 +174,10 @@ class ParameterServer:
             self.close()
         elif self._final is None:
             try:
-                if not self._service.bar_closing():
+                if not self._service.refuse_closing():
                     with contextlib.suppress(pc.CollectiveError, ValueError):  # it has ended anyway
                         self._service.announce(CLOSING)
-                        self._service.announce(OWE)
+                        self._service.announce(CALL_ALLREDUCE)
             finally:
                 self._fail(error)
 
@@ -175,8 +185,10 @@ class ParameterServer:
         raise TypeError("A ParameterServer cannot be pickled or copied. Its pull() can.")
 
     @contextlib.contextmanager
-    def _call(self, name: str) -> Iterator[Service]:
-        """A call that is left halfway ends the server, since its messages are out of step."""
+    def _call(self, name: str) -> Iterator[ShardServer]:
+        """Guards a public call. One that fails halfway ends the server: its messages are out of
+        step.
+        """
         with self._calling:
             if self._final is not None:
                 raise ValueError("This ParameterServer is closed.")
@@ -190,22 +202,26 @@ class ParameterServer:
                     error.args = (f"ParameterServer.{name}: {error}",)
                 self._fail(error)
                 if isinstance(error, ValueError) and error is not self._service.error:
-                    self._service.check()  # the thread has failed, and closed our links
+                    self._service.check()  # the thread has failed, and closed our communicators
                 raise
 
     def _fail(self, error: BaseException) -> None:
-        """Ranks that are in `_meet` would not hear of it, so we make that call, and do not wait."""
+        """Ends the server. If other ranks wait in the allreduce of `close`, it joins that call.
+
+        They would not hear of the failure otherwise. It does not wait for the call to end.
+        """
         self._service.fail(error)
-        if self._service.owes_meeting and not self._met:
-            self._met = True
+        if self._service.must_call_allreduce and not self._allreduce_called:
+            self._allreduce_called = True
             with contextlib.suppress(pc.CollectiveError, ValueError):
                 self._comm.submit(self._comm.allreduce, self._bounds(), "max")
 
     def _bounds(self) -> NDArray[np.int64]:
+        """Returns ± this server's id. The maxima over the ranks cancel only if all ids are equal."""
         return np.array([[[self._name, -self._name]]])
 
     def _await(self, ranks: list[int], clock: int) -> None:
-        """Returns once these ranks have reached `clock`, and have taken all that we sent them."""
+        """Returns once these ranks have reached `clock`, and have handled all that we sent them."""
         for rank in ranks:
             self._service.submit(rank, (AWAIT, clock))
         for rank in ranks:
@@ -214,12 +230,12 @@ class ParameterServer:
 
     @contextlib.contextmanager
     def _finding_mismatch(self) -> Iterator[None]:
-        """Ranks ahead of us may have left because of one in `_meet`, and that is the real cause."""
+        """Reports the MismatchError behind a PeerError, if that is why other ranks have left."""
         try:
             yield
         except pc.PeerError:
             try:
-                if not self._met:
+                if not self._allreduce_called:
                     self._comm.probe()
             except pc.MismatchError as error:
                 raise _not_all_closed(error, "ParameterServer.close: ") from None
@@ -227,9 +243,13 @@ class ParameterServer:
                 pass
             raise
 
-    def _meet(self) -> None:
-        """On the user's communicator, where a rank that makes some other call is found out."""
-        self._met = True
+    def _closing_allreduce(self) -> None:
+        """Checks that all ranks are closing this server.
+
+        It uses the caller's communicator, so that a rank in another collective causes a
+        MismatchError.
+        """
+        self._allreduce_called = True
         try:
             bounds = self._comm.allreduce(self._bounds(), "max")
         except pc.MismatchError as error:

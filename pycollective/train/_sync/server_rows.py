@@ -1,4 +1,4 @@
-"""The indices and deltas that a ParameterServer is given: their checks, and who owns which."""
+"""Checks the indices and deltas that a ParameterServer is given, and groups them by owner."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from pycollective.train._sync.server_shard import Rows
 
 
 class Part(NamedTuple):
-    """What one owner has of a call's rows."""
+    """The rows of a pull or a push that one rank owns."""
 
     owner: int
     rows: Rows
@@ -65,12 +65,12 @@ def _checked_rows(indices: Any, count: int) -> NDArray[Any]:
 
 
 class Ownership:
-    """Making one is collective."""
+    """Which rank owns which rows. Creating one is collective."""
 
     def __init__(self, shape: tuple[int, ...], comm: pc.Communicator) -> None:
         self._shape = shape
         self._starts = [0, *comm.allgather(comm.shard(shape[0]).stop)]
-        # Our own shard is last, so that the others work meanwhile. None is every rank's first.
+        # Our own shard is last, so that the others work meanwhile. Each rank starts elsewhere.
         self.owners = [(comm.rank + step) % comm.size for step in range(1, comm.size + 1)]
         self._all_rows = [
             Part(owner, None, slice(*self._starts[owner : owner + 2]))
@@ -79,7 +79,7 @@ class Ownership:
         ]
 
     def divide(self, indices: Any) -> tuple[tuple[int, ...], NDArray[np.intp] | None, list[Part]]:
-        """The shape of parameters[indices], the order that sorts them by owner, and the parts."""
+        """Returns the shape of parameters[indices], the order that sorts by owner, and the parts."""
         if indices is None:
             return self._shape, None, self._all_rows
         given, size = _checked_rows(indices, self._shape[0]), len(self.owners)

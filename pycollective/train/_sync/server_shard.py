@@ -1,4 +1,4 @@
-"""One rank's rows of a ParameterServer, and what each rank may see of them. It talks to nobody.
+"""One rank's rows of a ParameterServer, and what each rank may see of them. No communication.
 
 A rank's pushes and clock ticks reach a shard in the order in which it made them. So once a shard
 has seen every clock reach c, it has every push that was made before c.
@@ -29,7 +29,7 @@ class Push(NamedTuple):
 
 
 class Shard:
-    """It applies each push as it comes."""
+    """Rows to which each push is applied as it arrives."""
 
     def __init__(self, values: NDArray[Any], ranks: int) -> None:
         self.values = values
@@ -44,33 +44,35 @@ class Shard:
         self.slowest = min(self.clocks)
 
     def read(self, source: int, rows: Rows) -> NDArray[Any]:
-        """The result may be the shard's own memory."""
+        """Returns rows as rank `source` may see them. The result may be the shard's own memory."""
         return self.values if rows is None else self.values.take(rows, axis=0)
 
 
 class SynchronousShard(Shard):
-    """It holds a clock's pushes back until every rank has ended that clock, and then applies them
-    in rank order. So what a rank sees does not depend on timing, down to the last bit."""
+    """Rows for staleness 0: a clock's pushes are applied once every rank has ended that clock.
+
+    They are applied in rank order, so what a rank sees does not depend on timing, to the last bit.
+    """
 
     def __init__(self, values: NDArray[Any], ranks: int) -> None:
         super().__init__(values, ranks)
-        self._held: dict[tuple[float, int], _Held] = {}
+        self._pending: dict[tuple[float, int], _PendingPushes] = {}
 
     def push(self, source: int, push: Push) -> None:
         key = self.clocks[source], source
-        self._held.setdefault(key, _Held(self.values)).add(push)
+        self._pending.setdefault(key, _PendingPushes(self.values)).add(push)
 
     def set_clock(self, source: int, clock: float) -> None:
         before = self.slowest
         super().set_clock(source, clock)
         if self.slowest > before:
-            for key in sorted(key for key in self._held if key[0] < self.slowest):
-                for push in self._held.pop(key).pushes:
+            for key in sorted(key for key in self._pending if key[0] < self.slowest):
+                for push in self._pending.pop(key).pushes:
                     push.add_to(self.values)
 
     def read(self, source: int, rows: Rows) -> NDArray[Any]:
-        """Every clock must have reached the reader's, so that it has at most one entry held."""
-        if (own := self._held.get((self.clocks[source], source))) is None:
+        """Adds the reader's pending pushes. All clocks must have reached the reader's."""
+        if (own := self._pending.get((self.clocks[source], source))) is None:
             return super().read(source, rows)
         if rows is None:
             seen = self.values.copy()
@@ -89,8 +91,8 @@ class SynchronousShard(Shard):
         return seen[places]
 
 
-class _Held:
-    """One rank's pushes of one clock, summed where they would grow many or outgrow the shard."""
+class _PendingPushes:
+    """One rank's pushes of one clock. They are summed if they grow many or outgrow the shard."""
 
     MOST_PUSHES = 16
 

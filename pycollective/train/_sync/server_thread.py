@@ -1,11 +1,12 @@
-"""The thread that serves a rank's shard to the other ranks, and the messages that it understands.
+"""The thread that serves a rank's shard to the other ranks, and its protocol.
 
-Requests and replies have a communicator each, so that the thread takes all of the one kind, and a
-caller waits for the other in a plain `recv`, with its timeout, its report and its errors.
+Requests and replies have a communicator each. The thread receives all requests, and a caller waits
+for its reply in a plain `recv`, which gives it timeouts, reports of long waits, and errors.
 
-`close` waits on the user's communicator, where no failure of these two is heard. So a rank goes
-there only once all have answered its CLOSING. A rank that fails before it has answered one just
-leaves. One that fails later sends CLOSING itself, and if all answer, OWE: all then make that call.
+`close` ends with an allreduce on the user's communicator, which does not notice a failure of those
+two. So a rank enters it only once all ranks have answered its CLOSING. A rank that fails before it
+has answered one just leaves. One that fails later sends CLOSING itself and, if all answer,
+CALL_ALLREDUCE. Every rank then calls the allreduce, so that none is left waiting in it.
 """
 
 import contextlib
@@ -25,23 +26,27 @@ CLOCK = 1  # the sender's new clock
 PULL = 2  # clock, rows: answer with them once every rank has reached the clock
 AWAIT = 3  # clock: answer with None once this rank has reached it
 CLOSING = 4  # answer with None, unless this rank is leaving with an exception
-OWE = 5  # answer with None, and make the call of `close` even though the server fails
+CALL_ALLREDUCE = (
+    5  # answer with None, and call the allreduce of `close` even though the server fails
+)
 # The last four are also the tags of their answers.
 
 
-class Service:
+class ShardServer:
+    """Answers requests for this rank's shard, from a thread if there are other ranks."""
+
     def __init__(self, shard: Shard, comm: pc.Communicator) -> None:
         self.shard, self._rank = shard, comm.rank
         self.error: BaseException | None = None
-        self.owes_meeting = self._closing = self._barred = False
+        self.must_call_allreduce = self._closing = self._refusing = False
         self._changed = threading.Condition()  # its lock guards the shard and `_waiting`
         self._waiting: list[tuple[int, tuple[Any, ...]]] = []
         self._thread = threading.Thread(target=self._serve, name="ParameterServer", daemon=True)
-        self._links: list[pc.Communicator] = []
+        self._comms: list[pc.Communicator] = []
         if comm.size > 1:
             requests, replies = comm.split(0), comm.split(0)
             assert requests is not None and replies is not None
-            self.requests, self.replies = self._links = [requests, replies]
+            self.requests, self.replies = self._comms = [requests, replies]
             self._thread.start()
 
     def submit(self, owner: int, request: Any) -> None:
@@ -51,35 +56,35 @@ class Service:
             self.requests.send(request, owner)
 
     def announce(self, kind: int) -> None:
-        """Returns once every other rank has answered."""
+        """Sends a request to every other rank, and waits for all the answers."""
         others = [rank for rank in range(len(self.shard.clocks)) if rank != self._rank]
         for rank in others:
             self.requests.send((kind,), rank)
-        self.owes_meeting |= kind == OWE
+        self.must_call_allreduce |= kind == CALL_ALLREDUCE
         for rank in others:
             self.replies.recv(rank, tag=kind)
 
-    def bar_closing(self) -> bool:
-        """Keeps the other ranks from waiting in `close`. False if it is too late for that."""
+    def refuse_closing(self) -> bool:
+        """Stops answering CLOSING, so that no rank enters the allreduce. False if too late."""
         with self._changed:
-            self._barred = not self._closing
-            return self._barred
+            self._refusing = not self._closing
+            return self._refusing
 
     def read(self, clock: float, rows: Rows, out: NDArray[Any]) -> None:
-        """This rank's own pull. All ranks have reached `clock`, but the news may be under way."""
+        """Reads this rank's own shard, once the messages that all have reached `clock` arrive."""
         with self._changed:
             self._changed.wait_for(lambda: self.error or self.shard.slowest >= clock)
             self.check()
             out[...] = self.shard.read(self._rank, rows)
 
     def collect(self, out: NDArray[Any]) -> None:
-        """All ranks' rows, once all have said that they have finished. Collective."""
-        if self._links:
+        """Gathers all ranks' rows, once all have finished pushing. Collective."""
+        if self._comms:
             self._thread.join()
             self.check()
             self.replies.allgather(self.shard.values, out=out)
-            for link in self._links:
-                link.close()
+            for comm in self._comms:
+                comm.close()
         else:
             out[...] = self.shard.values
 
@@ -88,17 +93,17 @@ class Service:
             raise self.error from None
 
     def fail(self, error: BaseException) -> None:
-        """Ends the service, and with it the other ranks' waits for this one."""
+        """Stops serving, which ends the other ranks' waits for this one."""
         with self._changed:
             if self.error is not None:
                 return
             self.error = error
             self._changed.notify_all()
-        # The others hear of a communicator's fault first hand. Our echo would take the blame.
+        # All ranks see a communicator's error. Reporting it again would blame this rank for it.
         cause = None if isinstance(error, pc.CollectiveError) else error
-        for link in self._links:
+        for comm in self._comms:
             with contextlib.suppress(pc.CollectiveError):
-                link.__exit__(None, cause, None)
+                comm.__exit__(None, cause, None)
 
     def _serve(self) -> None:
         unfinished = set(range(self.requests.size)) - {self._rank}
@@ -122,16 +127,16 @@ class Service:
                 self.shard.set_clock(source, request[1])
                 self._waiting = [entry for entry in self._waiting if not self._answer(*entry)]
                 self._changed.notify_all()
-            elif request[0] in (CLOSING, OWE):
-                if not self._barred:
+            elif request[0] in (CLOSING, CALL_ALLREDUCE):
+                if not self._refusing:
                     self._closing = True
-                    self.owes_meeting |= request[0] == OWE
+                    self.must_call_allreduce |= request[0] == CALL_ALLREDUCE
                     self.replies.send(None, source, tag=request[0])
             elif not self._answer(source, request):
                 self._waiting.append((source, request))
 
     def _answer(self, source: int, request: tuple[Any, ...]) -> bool:
-        """False if it is too early."""
+        """Answers a PULL or an AWAIT. Returns False if its clock has not been reached."""
         kind, clock = request[:2]
         if (self.shard.slowest if kind == PULL else self.shard.clocks[self._rank]) < clock:
             return False

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 import pycollective as pc
 from pycollective import train
 from pycollective.train._base.arguments import on_host
-from pycollective.train._kmeans import gpu, holdings, points
+from pycollective.train._kmeans import gpu, partition, points
 from tests.train.kmeans import strict_cupy
 
 ROWS, RNG = 900, np.random.default_rng(0)
@@ -61,7 +61,7 @@ def results(model):
 def balanced(comm, name, place=lambda x: x):
     """On a clock by which rank 2 is slow at first, and then rank 1. Also gives the rows held."""
     held = []
-    balance = holdings.Holdings.balance
+    balance = partition.Partition.balance
 
     def timed(self, seconds, steps_left):
         assert sum(len(block.points) for block in self.blocks) == self.counts[comm.rank]
@@ -69,7 +69,7 @@ def balanced(comm, name, place=lambda x: x):
         balance(self, self.counts * ([1, 1, 4] if len(held) < 3 else [1, 4, 1]), steps_left)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(holdings.Holdings, "balance", timed)
+        patch.setattr(partition.Partition, "balance", timed)
         return results(fit(comm, name, PARTS[comm.rank], place, balance=True)), held
 
 

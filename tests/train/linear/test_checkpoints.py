@@ -14,7 +14,7 @@ from sklearn.base import clone
 
 import pycollective as pc
 from pycollective import train
-from pycollective.train._base.estimator import Watch
+from pycollective.train._base.estimator import Monitor
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RANDOM = np.random.RandomState(0)  # whose stream NumPy never changes
@@ -40,8 +40,8 @@ def fit(name, path, comm=None, max_iter=1000, rows=600):
     (model, x, y), seen = CASES[name], []
     model = clone(model).set_params(comm=comm, max_iter=max_iter)
     own = comm.shard(rows) if comm else slice(rows)
-    watch = Watch(lambda iteration, _: seen.append(iteration), path)
-    return model._fit(x[own], y[own], None, watch), seen
+    monitor = Monitor(lambda iteration, _: seen.append(iteration), path)
+    return model._fit(x[own], y[own], None, monitor), seen
 
 
 def resume_all(comm, folder):

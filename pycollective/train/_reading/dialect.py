@@ -1,4 +1,4 @@
-"""Working out from a table's first lines its delimiter, its header, and where its rows begin."""
+"""Infers a table's delimiter, header and first row from its first lines, like csv.Sniffer."""
 
 import collections
 import csv
@@ -14,7 +14,9 @@ LABEL_NAMES = ("label", "target", "class", "y")
 NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 
 
-class Layout(NamedTuple):
+class TableDialect(NamedTuple):
+    """How a table is written."""
+
     delimiter: str
     header: list[str] | None
     width: int
@@ -22,6 +24,8 @@ class Layout(NamedTuple):
 
 
 class _Record(NamedTuple):
+    """The cells of one CSV record, and its range of bytes."""
+
     cells: list[str]
     start: int
     end: int
@@ -40,14 +44,14 @@ def _is_word(cell: str) -> bool:
 
 
 def _records(lines: list[bytes], delimiter: str) -> list[_Record]:
-    """Those that are not blank."""
+    """Parses up to 50 records that are not blank."""
     reader = csv.reader(map(decode, lines), delimiter=delimiter, skipinitialspace=True)
     records: list[_Record] = []
     start = taken = 0
     while taken < len(lines) and len(records) < 50:
         try:
             cells = [cell.strip() for cell in next(reader)]
-        except csv.Error:  # a huge cell, or a NUL: the parser will have its say
+        except csv.Error:  # a huge cell, or a NUL: the parser will report it
             cells = []
         end = start + sum(map(len, lines[taken : reader.line_num]))
         if any(cells):
@@ -57,12 +61,13 @@ def _records(lines: list[bytes], delimiter: str) -> list[_Record]:
 
 
 def _evidence(records: list[_Record]) -> tuple[int, int]:
+    """Scores a delimiter, by the numbers that it yields and then by the records that it splits."""
     split = [record.cells for record in records if len(record.cells) > 1]
     return sum(_is_number(cell) for cells in split for cell in cells), len(split)
 
 
 def _width(records: list[_Record]) -> int:
-    """The commonest, without the empty cells that a delimiter at each line's end makes."""
+    """Returns the commonest number of cells, not counting those of trailing delimiters."""
     counts = collections.Counter(len(record.cells) for record in records)
     width = max(counts, key=lambda length: (counts[length], length))
     while width > 1 and not any(any(record.cells[width - 1 : width]) for record in records):
@@ -71,7 +76,7 @@ def _width(records: list[_Record]) -> int:
 
 
 def _is_row(record: _Record, later: list[_Record], width: int) -> bool:
-    """Whether it has numbers where the later records do."""
+    """Whether the record is data: it has numbers where the later records do."""
     numbers = words = 0
     for i, cell in enumerate(record.cells[:width]):
         below = [other.cells[i] for other in later[-10:] if i < len(other.cells)]
@@ -85,14 +90,14 @@ def _is_row(record: _Record, later: list[_Record], width: int) -> bool:
 
 
 def _counts_up(record: _Record, later: list[_Record]) -> bool:
-    """pandas calls unnamed columns 0, 1, 2 and so on. Rows of decimals tell that from data."""
+    """Whether the record is pandas's default header 0, 1, 2, ..., above rows of decimals."""
     cells = record.cells[record.cells[0] == "" :]
     decimals = all(any("." in cell for cell in other.cells) for other in later)
     return len(cells) > 2 and cells == [*map(str, range(len(cells)))] and bool(later) and decimals
 
 
 def _may_be_numbered_header(record: _Record, later: list[_Record]) -> bool:
-    """As in "species,400,410": a word that no row repeats, and rising integers above decimals."""
+    """Whether it is like "species,400,410": a unique word, and rising integers over decimals."""
     words = [i for i, cell in enumerate(record.cells) if _is_word(cell)]
     rest = [cell for cell in record.cells if not _is_word(cell)]
     if len(words) != 1 or len(rest) < 2 or not all(map(str.isdecimal, rest)) or not later:
@@ -105,15 +110,15 @@ def _may_be_numbered_header(record: _Record, later: list[_Record]) -> bool:
 
 
 def _recurs(record: _Record, column: int, later: list[_Record]) -> bool:
-    """Does a row below hold that cell too? A repeat of the whole record is no row."""
+    """Whether a later record has the same cell in that column. Exact repeats do not count."""
     same = (other for other in later if other.cells[column : column + 1] == [record.cells[column]])
     return any(other.cells != record.cells for other in same)
 
 
 def sniff(
     part: Part, label: str | int | None, delimiter: str | None, has_header: bool | None = None
-) -> Layout | None:
-    """None for a blank part."""
+) -> TableDialect | None:
+    """Returns the dialect of a file, or None if it is blank."""
     lines = part.head()
     readings = {one: _records(lines, one) for one in delimiter or DELIMITERS}
     delimiter = max(readings, key=lambda one: _evidence(readings[one]))
@@ -126,7 +131,7 @@ def sniff(
     names = {*LABEL_NAMES, *([label.strip().casefold()] if isinstance(label, str) else [])}
 
     if has_header is False:
-        return Layout(delimiter, None, width, records[0].start)
+        return TableDialect(delimiter, None, width, records[0].start)
     header = None
     for i, record in enumerate(records):
         later = records[i + 1 :]
@@ -139,7 +144,7 @@ def sniff(
         if named == {"y"} and sum(map(_is_word, cells)) == 1 and _is_row(record, later, width):
             named = named if not any(any(map(_is_word, r.cells)) for r in later) else set()
         if wide and len(cells) >= width and (has_header or named or _counts_up(record, later)):
-            return Layout(delimiter, cells, len(cells), record.end)
+            return TableDialect(delimiter, cells, len(cells), record.end)
         if _is_row(record, later, width):
             if header is None and _may_be_numbered_header(record, later):
                 raise ValueError(
@@ -148,5 +153,5 @@ def sniff(
                 )
             break
         if wide:
-            header = Layout(delimiter, cells, len(cells), record.end)
-    return header or Layout(delimiter, None, width, record.start)
+            header = TableDialect(delimiter, cells, len(cells), record.end)
+    return header or TableDialect(delimiter, None, width, record.start)

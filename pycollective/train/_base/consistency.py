@@ -1,4 +1,4 @@
-"""Keeping the ranks in step over what only some of them can see: bad input, and settings."""
+"""Raises an error on every rank when only some ranks have bad input or other settings."""
 
 import builtins
 import reprlib
@@ -10,9 +10,11 @@ import pycollective as pc
 T = TypeVar("T")
 
 
-def together(comm: pc.Communicator, local: Callable[[], T]) -> T:
-    """Returns local(), which makes no collective call. If that raises on any rank, every rank
-    raises, and the communicator stays usable. It costs one collective call."""
+def all_or_raise(comm: pc.Communicator, local: Callable[[], T]) -> T:
+    """Calls `local()` and returns its result. If it raises on any rank, every rank raises.
+
+    `local` must make no collective call. This costs one, and leaves the communicator usable.
+    """
     try:
         result = local()
     except Exception as error:
@@ -26,8 +28,11 @@ def together(comm: pc.Communicator, local: Callable[[], T]) -> T:
     return result
 
 
-def agree(comm: pc.Communicator, caller: str, settings: Mapping[str, Any]) -> None:
-    """Raises on every rank unless all have the same settings, which must need no pickle."""
+def require_same(comm: pc.Communicator, caller: str, settings: Mapping[str, Any]) -> None:
+    """Raises MismatchError on every rank unless all have the same settings.
+
+    The settings must be plain values that need no pickle.
+    """
     everyone = comm.allgather(dict(settings))
     for rank, theirs in enumerate(everyone[1:], 1):
         for name in {**everyone[0], **theirs}:

@@ -1,12 +1,12 @@
-"""What `comm=None` stands for: one process, even under a launcher, where pc.init() would join."""
+"""The communicator for `comm=None`: one process, even under a launcher, where pc.init() joins."""
 
 from typing import Any, cast
 
 import pycollective as pc
 
 
-class _Alone:
-    """The calls that this package makes. Unlike a communicator's, they may return `x` itself."""
+class _SerialCommunicator:
+    """The collectives that this package calls, for one rank. They may return `x` uncopied."""
 
     rank = local_rank = 0
     size = local_size = 1
@@ -26,10 +26,11 @@ class _Alone:
         return out
 
 
-def or_alone(comm: pc.Communicator | None) -> pc.Communicator:
+def comm_or_serial(comm: pc.Communicator | None) -> pc.Communicator:
+    """Returns `comm`, or a serial communicator for None."""
     if comm is None:
-        return cast(pc.Communicator, _Alone())
-    if not isinstance(comm, pc.Communicator | _Alone):
+        return cast(pc.Communicator, _SerialCommunicator())
+    if not isinstance(comm, pc.Communicator | _SerialCommunicator):
         raise TypeError(
             "comm must be a communicator, from pc.init() or pc.from_mpi(), or None for one "
             f"process, not {type(comm).__name__}."

@@ -1,7 +1,7 @@
-"""Deals rows anew where the ranks' are unlike, as when a file is sorted by its labels.
+"""Shuffles rows among the ranks if their shards are skewed, as when a file is sorted by label.
 
-Local SGD takes each rank towards the optimum of its own rows, and the mean of those optima is near
-that of all rows only if every rank holds a fair sample.
+Local SGD takes each rank towards the optimum of its own rows. The mean of those optima is near the
+optimum of all rows only if every rank holds a representative sample.
 """
 
 from typing import Any
@@ -13,11 +13,14 @@ import pycollective as pc
 from pycollective.train._base.estimator import Rows
 from pycollective.train._linear.columns import blocks
 
-UNLIKE = 8  # times the variance between the ranks that a random deal would leave
+SKEW = 8  # times the variance between the ranks that a random shuffle would leave
 
 
-def _are_unlike(comm: pc.Communicator, rows: Rows, classes: int, holders: int) -> bool:
-    """By each class's weight, and by its sum of rows: the gradient at zero is made of these."""
+def _are_skewed(comm: pc.Communicator, rows: Rows, classes: int, nonempty: int) -> bool:
+    """Whether the ranks differ by more than chance in each class's weight or sum of rows.
+
+    The gradient at zero is made of those two.
+    """
     X, y, weights = rows
     totals, sums = (
         np.bincount(y, weights, classes).astype(np.float64),
@@ -39,14 +42,14 @@ def _are_unlike(comm: pc.Communicator, rows: Rows, classes: int, holders: int) -
         ((a - len(y) / count * b) ** 2).sum() for a, b in zip((totals, sums), everyone, strict=True)
     ]
     between = comm.allreduce(np.array(gaps) / max(len(y), 1))
-    return bool((between > UNLIKE * (holders - 1) * chance / count).any())
+    return bool((between > SKEW * (nonempty - 1) * chance / count).any())
 
 
-def mixed(comm: pc.Communicator, rows: Rows, classes: int) -> Rows:
-    """`rows`, or a random sample of all ranks' rows of about their number. Collective."""
+def redistributed(comm: pc.Communicator, rows: Rows, classes: int) -> Rows:
+    """Returns `rows`, or if skewed about as many random rows of all ranks. Collective."""
     (X, y, weights), counts = rows, np.array(comm.allgather(len(rows.y)))
-    holders = int(np.count_nonzero(counts))
-    if holders == 1 or not _are_unlike(comm, rows, classes, holders):
+    nonempty = int(np.count_nonzero(counts))
+    if nonempty == 1 or not _are_skewed(comm, rows, classes, nonempty):
         return rows
     random, sparse = np.random.default_rng(comm.rank), scipy.sparse.issparse(X)
     cuts = (np.cumsum(counts)[:-1] * len(y) + random.integers(counts.sum())) // counts.sum()
