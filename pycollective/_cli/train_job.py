@@ -20,7 +20,7 @@ from pycollective.train._storage import archive, model_file
 
 
 def read_for(model: Any, paths: list[str], comm: pc.Communicator, options: ReadOptions) -> Shard:
-    """Reads data for a model. If that allows no missing value, an error names its row and column."""
+    """Reads data for a model. A missing value that it cannot take is named by row and column."""
     data = read(paths[0] if len(paths) == 1 else paths, comm, options)
     if not len(data.columns):
         raise ValueError(f"{paths[0]} has no features.")

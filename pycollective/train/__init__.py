@@ -1,7 +1,18 @@
-"""Training on several ranks, built on the public communicator alone.
+"""Estimators, optimisers, metrics and readers for data that is divided among the ranks.
 
-data = train.read_shard("a9a", comm)
-model = train.LogisticRegression(C=1.0, comm=comm).fit(data.X, data.y)
+The estimators have scikit-learn's interface, and a `comm` parameter. Each rank passes its own rows,
+and all get the same model. The estimators and `read_shard` need scikit-learn and SciPy.
+
+Examples
+--------
+>>> import pycollective as pc
+>>> from pycollective import train
+>>> comm = pc.init()
+>>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+>>> own = comm.shard(len(X))
+>>> model = train.LogisticRegression(comm=comm).fit(X[own], y[own])
+>>> model.score(X[own], y[own])
+1.0
 """
 
 import importlib

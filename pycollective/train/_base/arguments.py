@@ -120,7 +120,7 @@ def labels(name: str, values: ArrayLike) -> NDArray[Any]:
 
 
 def _distinct(column: NDArray[Any]) -> NDArray[Any] | list[Any]:
-    """Returns the distinct labels. Text comes as a list, which is sent without padding or pickle."""
+    """Returns the distinct labels. Text is a list, which is sent without padding or pickle."""
     if column.dtype.hasobject:
         return [*map(str, set(column.tolist()))]
     found = np.unique(column)

@@ -14,9 +14,11 @@ def wide_encoding(sample: bytes) -> str | None:
     from charset_normalizer import from_bytes  # which takes 25 ms to import
 
     allowed = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-    for text in (sample, sample[:-2]):  # the sample may end inside a surrogate pair
+    for cut in (0, 2):  # the sample may end inside a surrogate pair
+        text = sample[: len(sample) // 2 * 2 - cut]
         # The default threshold is for prose, and rejects tables of numbers.
         match = from_bytes(text, cp_isolation=allowed, threshold=100).best()
-        if match and (match.bom or re.search(r"[0-9\r\n]", str(match))):
+        decoded = str(match) if match else ""
+        if match and (match.bom or ("\0" not in decoded and re.search(r"[0-9\r\n ]", decoded))):
             return None if match.encoding == "utf_8" else match.encoding
     return None

@@ -6,9 +6,10 @@ import numbers
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
@@ -33,6 +34,8 @@ from pycollective.train._storage.checkpoint import PathLike
 
 E = TypeVar("E", bound="Estimator")
 Matrix = Any  # a 2-d array or a CSR matrix, of float32 or float64
+MatrixLike: TypeAlias = ArrayLike | scipy.sparse.spmatrix | scipy.sparse.sparray
+Seed: TypeAlias = int | np.random.RandomState | None
 
 
 class Rows(NamedTuple):
@@ -78,6 +81,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     """The base of all estimators. A subclass implements `_check_parameters` and `_solve`."""
 
     comm: pc.Communicator | None
+    n_features_in_: int
+    feature_names_in_: NDArray[np.object_]
     _several_targets = False
     _missing_values = False
     _private_state: tuple[str, ...] = ()  # what a fit sets, beside the public attributes
@@ -93,8 +98,51 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _check_targets(self, y: NDArray[Any]) -> NDArray[Any]:
         return y
 
-    def fit(self: E, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> E:
-        """Fits one model to the rows of all ranks. Collective; a rank may have no rows."""
+    def fit(self: E, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> E:
+        """Fit one model to the rows of all ranks.
+
+        Collective. An error is raised on every rank, and leaves the estimator as it was.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            This rank's rows. There may be none.
+        y : array-like of shape (n_samples,)
+            Their labels or targets. `Ridge` also takes shape (n_samples, n_targets).
+        sample_weight : array-like of shape (n_samples,), optional
+            A weight of 0 or more for each of this rank's rows. The default is 1.
+
+        Returns
+        -------
+        self
+            The fitted estimator, which is the same on every rank.
+
+        Raises
+        ------
+        ValueError
+            If a parameter or any rank's data is invalid, or no rank has a row of positive weight.
+        MismatchError
+            If the ranks differ in their parameters, their columns, or the fitted steps of a
+            pipeline before this estimator.
+        MemoryError
+            If the model would not fit in the host's memory.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If the solver stops before it has converged.
+
+        Examples
+        --------
+        >>> import pycollective as pc
+        >>> from pycollective import train
+        >>> comm = pc.init()
+        >>> X, y = [[0], [1], [4], [5]], [0, 1, 4, 5]
+        >>> own = comm.shard(len(X))
+        >>> model = train.Ridge(comm=comm).fit(X[own], y[own])
+        >>> model.n_features_in_
+        1
+        """
         outcome = self._fit(X, y, sample_weight, Monitor())
         if not outcome.converged:
             warnings.warn(f"{type(self).__name__}: {outcome.message}", ConvergenceWarning, 2)
@@ -191,7 +239,33 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return {**state, "comm": None}
 
     def set_params(self: E, **params: Any) -> E:
-        """As scikit-learn's. Give an unpickled model its `comm` here, to fit it again."""
+        """Set parameters, as in scikit-learn.
+
+        A fitted model is pickled without its communicator. To fit it again, give it one here.
+
+        Parameters
+        ----------
+        **params
+            New values, by the names that the constructor takes.
+
+        Returns
+        -------
+        self
+            The estimator.
+
+        Raises
+        ------
+        ValueError
+            If a name is not a parameter.
+
+        Examples
+        --------
+        >>> import pycollective as pc
+        >>> from pycollective import train
+        >>> comm = pc.init()
+        >>> train.Ridge().set_params(alpha=2.0, comm=comm).alpha
+        2.0
+        """
         super().set_params(**params)
         if "comm" in params:
             self.__dict__.pop("_lost_comm", None)
@@ -216,6 +290,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     class_weight: Mapping[Any, float] | str | None
+    classes_: NDArray[Any]
 
     def _check_targets(self, y: NDArray[Any]) -> NDArray[Any]:
         with warnings.catch_warnings():
@@ -261,8 +336,40 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
             raise ValueError("class_weight must be finite and not negative.")
         return factors
 
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """The accuracy over all ranks' rows. Collective."""
+    def score(self, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the accuracy over the rows of all ranks.
+
+        Collective.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            This rank's rows. There may be none.
+        y : array-like of shape (n_samples,)
+            Their true labels.
+        sample_weight : array-like of shape (n_samples,), optional
+            A weight of 0 or more for each of this rank's rows. The default is 1.
+
+        Returns
+        -------
+        float
+            The weighted share of rows that are predicted rightly, the same on every rank.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If any rank's data is invalid, or no rank has a row of positive weight.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.LogisticRegression().fit(X, y)
+        >>> model.score(X, ["a", "b", "b", "b"])
+        0.75
+        """
 
         def count() -> tuple[float, float]:
             predicted, truth = self.predict(X), np.asarray(unpadded(y))
@@ -293,8 +400,40 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
             raise ValueError("y contains NaN or infinity.")
         return targets
 
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """R² over all ranks' rows; of several targets, its mean. Collective."""
+    def score(self, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return R², the coefficient of determination, over the rows of all ranks.
+
+        Collective.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            This rank's rows. There may be none.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets)
+            Their true targets.
+        sample_weight : array-like of shape (n_samples,), optional
+            A weight of 0 or more for each of this rank's rows. The default is 1.
+
+        Returns
+        -------
+        float
+            R², or its mean over several targets. It is the same on every rank.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If any rank's data is invalid, or no rank has a row of positive weight.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], [0, 1, 4, 5]
+        >>> model = train.Ridge().fit(X, y)
+        >>> round(model.score(X, y), 3)
+        0.997
+        """
 
         def check() -> tuple[Floats, Floats, Floats]:
             predicted, truth = self.predict(X), self._check_targets(np.asarray(unpadded(y)))

@@ -61,6 +61,12 @@ class Boosting(Estimator):
     verbose: int
     random_state: Any
 
+    n_iter_: int
+    n_trees_per_iteration_: int
+    do_early_stopping_: bool
+    train_score_: Floats
+    validation_score_: Floats
+
     def _check_parameters(self) -> None:
         check_real("learning_rate", self.learning_rate, positive=True)
         check_real("l2_regularization", self.l2_regularization)
@@ -209,10 +215,10 @@ class Boosting(Estimator):
         forest = Forest.of(history.trees)
         self._nodes: Any = forest.nodes
         self._roots: Longs = forest.roots
-        self.n_iter_: int = history.iterations
+        self.n_iter_ = history.iterations
         self.n_trees_per_iteration_ = len(history.baseline)
-        self.train_score_: Floats = -np.array(history.training if self.do_early_stopping_ else [])
-        self.validation_score_: Floats = -np.array(history.validation if validated else [])
+        self.train_score_ = -np.array(history.training if self.do_early_stopping_ else [])
+        self.validation_score_ = -np.array(history.validation if validated else [])
         message = f"It has grown {len(history.trees):,} trees."
         if self.n_iter_ < self.max_iter:
             message += f" The {'validation ' * validated}loss no longer falls by tol."

@@ -1,7 +1,7 @@
 """Gradient-boosted trees for classification."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.special
@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 import pycollective as pc
 from pycollective.train._base.arguments import Floats, check_choice
-from pycollective.train._base.estimator import Classifier, FitResult, Monitor, Rows
+from pycollective.train._base.estimator import (
+    Classifier,
+    FitResult,
+    MatrixLike,
+    Monitor,
+    Rows,
+    Seed,
+)
 from pycollective.train._boosting.base import Boosting
 from pycollective.train._boosting.fixed_point import group_sums
 from pycollective.train._boosting.objective import Loss
@@ -26,21 +33,97 @@ def _probabilities(scores: Floats) -> Floats:
 
 
 class HistGradientBoostingClassifier(Classifier, Boosting):
-    """scikit-learn's HistGradientBoostingClassifier over the rows of all ranks.
+    """Gradient-boosted trees that classify the rows of all ranks, with scikit-learn's interface.
 
     The trees are the same at any number of ranks, given the same rows in the same order and the
-    same `random_state`, for which None counts as 0. X is dense or CSR. NaN marks a missing value,
-    and an entry that a sparse row lacks is zero.
+    same `random_state`. X is dense or CSR. NaN marks a missing value, and an entry that a sparse
+    row lacks is zero.
 
-    scoring: early stopping goes by "loss" only.
-    comm: a communicator, or None for one process.
+    `fit` and `score` are collective, and leave the same model and score on every rank. Prediction
+    does not communicate. Parameters are checked by `fit`.
+
+    Parameters
+    ----------
+    loss : {"log_loss"}, default="log_loss"
+        The loss. More than two classes get a softmax, and a tree each in every iteration.
+    learning_rate : float, default=0.1
+        The factor on each tree's values.
+    max_iter : int, default=100
+        The most boosting iterations.
+    max_leaf_nodes : int or None, default=31
+        The most leaves of a tree. None means no limit.
+    max_depth : int or None, default=None
+        The most splits from the root to a leaf. None means no limit.
+    min_samples_leaf : int, default=20
+        The fewest rows of a leaf, over all ranks. Rows of weight 0 do not count.
+    l2_regularization : float, default=0.0
+        The strength of the L2 penalty on the leaves' values.
+    max_features : float, default=1.0
+        The share of the features, drawn at random, that each split may choose from.
+    max_bins : int, default=255
+        The most bins of a feature, from 2 to 255. Missing values get one more.
+    warm_start : bool, default=False
+        Whether `fit` adds trees to those of the last fit, up to `max_iter` iterations in all.
+    early_stopping : "auto" or bool, default="auto"
+        Whether to stop once the loss has stopped falling. "auto" does so if all ranks have more
+        than 10,000 rows in total.
+    scoring : {"loss"}, default="loss"
+        What early stopping measures. Only the loss is supported.
+    validation_fraction : float, int or None, default=0.1
+        The share or number of rows that early stopping holds out, without stratifying. With None it
+        measures the training rows.
+    n_iter_no_change : int, default=10
+        Early stopping ends the fit after this many iterations without progress.
+    tol : float, default=1e-7
+        The least fall in the loss that counts as progress.
+    verbose : int, default=0
+        If above 0, rank 0 prints the loss after each iteration.
+    random_state : int, RandomState or None, default=None
+        The seed for sampling rows and features. None counts as 0.
+    class_weight : dict, "balanced" or None, default=None
+        A factor on the weight of each class's rows. "balanced" gives every class the same total
+        weight over all ranks.
+    comm : Communicator or None, default=None
+        The ranks that fit one model to all their rows. None means only this process, even under a
+        launcher.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The sorted labels of all ranks.
+    n_iter_ : int
+        The number of iterations.
+    n_trees_per_iteration_ : int
+        One, or the number of classes if there are more than two.
+    do_early_stopping_ : bool
+        Whether early stopping was in use.
+    train_score_ : ndarray of shape (n_iter_ + 1,)
+        Minus the training loss, before the first iteration and after each. It is empty without
+        early stopping.
+    validation_score_ : ndarray of shape (n_iter_ + 1,)
+        The same for the validation rows. It is empty if there are none.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The names of those columns, if `X` had names that are all strings.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+    >>> own = comm.shard(len(X))
+    >>> model = train.HistGradientBoostingClassifier(min_samples_leaf=1, comm=comm)
+    >>> model.fit(X[own], y[own]).predict([[0], [6]]).tolist()
+    ['a', 'b']
     """
 
     __module__ = "pycollective.train"
 
     def __init__(
         self,
-        loss: str = "log_loss",
+        loss: Literal["log_loss"] = "log_loss",
         *,
         learning_rate: float = 0.1,
         max_iter: int = 100,
@@ -51,13 +134,13 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
         max_features: float = 1.0,
         max_bins: int = 255,
         warm_start: bool = False,
-        early_stopping: bool | str = "auto",
-        scoring: str = "loss",
+        early_stopping: bool | Literal["auto"] = "auto",
+        scoring: Literal["loss"] = "loss",
         validation_fraction: float | None = 0.1,
         n_iter_no_change: int = 10,
         tol: float = 1e-7,
         verbose: int = 0,
-        random_state: Any = None,
+        random_state: Seed = None,
         class_weight: Mapping[Any, float] | str | None = None,
         comm: pc.Communicator | None = None,
     ) -> None:
@@ -106,26 +189,194 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
         classes: NDArray[Any] = self.classes_[best]
         return classes
 
-    def decision_function(self, X: Any) -> Floats:
-        """Each row's score for each class; of two classes, the second's log odds. Local."""
+    def decision_function(self, X: MatrixLike) -> Floats:
+        """Return each row's raw score for each class.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            With two classes there is one score, the log odds of the second.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.HistGradientBoostingClassifier(min_samples_leaf=1).fit(X, y)
+        >>> (model.decision_function([[0], [5]]) > 0).tolist()
+        [False, True]
+        """
         return _decisions(self._scores(X))
 
-    def predict(self, X: Any) -> NDArray[Any]:
-        """The likeliest class of each row. Local."""
+    def predict(self, X: MatrixLike) -> NDArray[Any]:
+        """Return the likeliest class of each row.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            One of `classes_` for each row.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.HistGradientBoostingClassifier(min_samples_leaf=1).fit(X, y)
+        >>> model.predict([[0], [5]]).tolist()
+        ['a', 'b']
+        """
         return self._classes(self._scores(X))
 
-    def predict_proba(self, X: Any) -> Floats:
-        """For each row, the probability of each of `classes_`. Local."""
+    def predict_proba(self, X: MatrixLike) -> Floats:
+        """Return each row's probability of each class.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The columns are in the order of `classes_`.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.HistGradientBoostingClassifier(min_samples_leaf=1).fit(X, y)
+        >>> model.predict_proba([[5]]).round(2).tolist()
+        [[0.0, 1.0]]
+        """
         return _probabilities(self._scores(X))
 
-    def staged_decision_function(self, X: Any) -> Iterator[Floats]:
-        """`decision_function` after each iteration."""
+    def staged_decision_function(self, X: MatrixLike) -> Iterator[Floats]:
+        """Yield the result of `decision_function` after each boosting iteration.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Yields
+        ------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            With two classes there is one score, the log odds of the second.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.HistGradientBoostingClassifier(min_samples_leaf=1).fit(X, y)
+        >>> next(model.staged_decision_function([[5]])).round(2).tolist()
+        [0.2]
+        """
         return map(_decisions, self._stages(X, each=True))
 
-    def staged_predict(self, X: Any) -> Iterator[NDArray[Any]]:
-        """`predict` after each iteration."""
+    def staged_predict(self, X: MatrixLike) -> Iterator[NDArray[Any]]:
+        """Yield the result of `predict` after each boosting iteration.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Yields
+        ------
+        ndarray of shape (n_samples,)
+            One of `classes_` for each row.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.HistGradientBoostingClassifier(min_samples_leaf=1).fit(X, y)
+        >>> next(model.staged_predict([[5]])).tolist()
+        ['b']
+        """
         return map(self._classes, self._stages(X, each=True))
 
-    def staged_predict_proba(self, X: Any) -> Iterator[Floats]:
-        """`predict_proba` after each iteration."""
+    def staged_predict_proba(self, X: MatrixLike) -> Iterator[Floats]:
+        """Yield the result of `predict_proba` after each boosting iteration.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Yields
+        ------
+        ndarray of shape (n_samples, n_classes)
+            The columns are in the order of `classes_`.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.HistGradientBoostingClassifier(min_samples_leaf=1).fit(X, y)
+        >>> next(model.staged_predict_proba([[5]])).round(2).tolist()
+        [[0.45, 0.55]]
+        """
         return map(_probabilities, self._stages(X, each=True))

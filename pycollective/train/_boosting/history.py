@@ -21,7 +21,7 @@ class History:
         return len(self.trees) // len(self.baseline)
 
     def begin(self, training: float, validation: list[float]) -> None:
-        """Records the current losses of the trees so far, which may have been fitted to other rows."""
+        """Records the losses of the trees so far, which may have been fitted to other rows."""
         if self.training[-1:] != [training] or self.validation[-1:] != validation:
             self.training[-1:], self.validation[-1:] = [training], validation
             self.comparable = len(self.validation if validation else self.training) - 1

@@ -1,13 +1,13 @@
 """Gradient-boosted trees for regression."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 import pycollective as pc
 from pycollective.train._base.arguments import Floats, check_choice, check_real
-from pycollective.train._base.estimator import FitResult, Monitor, Regressor, Rows
+from pycollective.train._base.estimator import FitResult, MatrixLike, Monitor, Regressor, Rows, Seed
 from pycollective.train._boosting.base import Boosting
 from pycollective.train._boosting.objective import Loss
 
@@ -15,21 +15,97 @@ LOSSES = ("squared_error", "absolute_error", "quantile", "poisson", "gamma")
 
 
 class HistGradientBoostingRegressor(Regressor, Boosting):
-    """scikit-learn's HistGradientBoostingRegressor over the rows of all ranks.
+    """Gradient-boosted regression trees on the rows of all ranks, with scikit-learn's interface.
 
     The trees are the same at any number of ranks, given the same rows in the same order and the
-    same `random_state`, for which None counts as 0. X is dense or CSR. NaN marks a missing value,
-    and an entry that a sparse row lacks is zero.
+    same `random_state`. X is dense or CSR. NaN marks a missing value, and an entry that a sparse
+    row lacks is zero.
 
-    scoring: early stopping goes by "loss" only.
-    comm: a communicator, or None for one process.
+    `fit` and `score` are collective, and leave the same model and score on every rank. Prediction
+    does not communicate. Parameters are checked by `fit`.
+
+    Parameters
+    ----------
+    loss : {"squared_error", "absolute_error", "quantile", "poisson", "gamma"}
+        The loss, by default "squared_error". "poisson" needs targets of 0 or more, and "gamma"
+        targets above 0.
+    quantile : float or None, default=None
+        The level for loss="quantile", above 0 and below 1.
+    learning_rate : float, default=0.1
+        The factor on each tree's values.
+    max_iter : int, default=100
+        The most boosting iterations.
+    max_leaf_nodes : int or None, default=31
+        The most leaves of a tree. None means no limit.
+    max_depth : int or None, default=None
+        The most splits from the root to a leaf. None means no limit.
+    min_samples_leaf : int, default=20
+        The fewest rows of a leaf, over all ranks. Rows of weight 0 do not count.
+    l2_regularization : float, default=0.0
+        The strength of the L2 penalty on the leaves' values.
+    max_features : float, default=1.0
+        The share of the features, drawn at random, that each split may choose from.
+    max_bins : int, default=255
+        The most bins of a feature, from 2 to 255. Missing values get one more.
+    warm_start : bool, default=False
+        Whether `fit` adds trees to those of the last fit, up to `max_iter` iterations in all.
+    early_stopping : "auto" or bool, default="auto"
+        Whether to stop once the loss has stopped falling. "auto" does so if all ranks have more
+        than 10,000 rows in total.
+    scoring : {"loss"}, default="loss"
+        What early stopping measures. Only the loss is supported.
+    validation_fraction : float, int or None, default=0.1
+        The share or number of rows that early stopping holds out, without stratifying. With None it
+        measures the training rows.
+    n_iter_no_change : int, default=10
+        Early stopping ends the fit after this many iterations without progress.
+    tol : float, default=1e-7
+        The least fall in the loss that counts as progress.
+    verbose : int, default=0
+        If above 0, rank 0 prints the loss after each iteration.
+    random_state : int, RandomState or None, default=None
+        The seed for sampling rows and features. None counts as 0.
+    comm : Communicator or None, default=None
+        The ranks that fit one model to all their rows. None means only this process, even under a
+        launcher.
+
+    Attributes
+    ----------
+    n_iter_ : int
+        The number of iterations.
+    n_trees_per_iteration_ : int
+        Always 1.
+    do_early_stopping_ : bool
+        Whether early stopping was in use.
+    train_score_ : ndarray of shape (n_iter_ + 1,)
+        Minus the training loss, before the first iteration and after each. It is empty without
+        early stopping.
+    validation_score_ : ndarray of shape (n_iter_ + 1,)
+        The same for the validation rows. It is empty if there are none.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The names of those columns, if `X` had names that are all strings.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> X, y = [[0], [1], [4], [5]], [0, 1, 4, 5]
+    >>> own = comm.shard(len(X))
+    >>> model = train.HistGradientBoostingRegressor(min_samples_leaf=1, comm=comm)
+    >>> model.fit(X[own], y[own]).predict([[4]]).round(2).tolist()
+    [4.0]
     """
 
     __module__ = "pycollective.train"
 
     def __init__(
         self,
-        loss: str = "squared_error",
+        loss: Literal[
+            "squared_error", "absolute_error", "quantile", "poisson", "gamma"
+        ] = "squared_error",
         *,
         quantile: float | None = None,
         learning_rate: float = 0.1,
@@ -41,13 +117,13 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
         max_features: float = 1.0,
         max_bins: int = 255,
         warm_start: bool = False,
-        early_stopping: bool | str = "auto",
-        scoring: str = "loss",
+        early_stopping: bool | Literal["auto"] = "auto",
+        scoring: Literal["loss"] = "loss",
         validation_fraction: float | None = 0.1,
         n_iter_no_change: int = 10,
         tol: float = 1e-7,
         verbose: int = 0,
-        random_state: Any = None,
+        random_state: Seed = None,
         comm: pc.Communicator | None = None,
     ) -> None:
         self.loss = loss
@@ -90,10 +166,66 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
     def _values(self, scores: Floats) -> Floats:
         return np.exp(scores[:, 0]) if self.loss in ("poisson", "gamma") else scores[:, 0]
 
-    def predict(self, X: Any) -> Floats:
-        """The fitted value of each row. Local."""
+    def predict(self, X: MatrixLike) -> Floats:
+        """Return the predicted target of each row.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The predictions.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], [0, 1, 4, 5]
+        >>> model = train.HistGradientBoostingRegressor(min_samples_leaf=1).fit(X, y)
+        >>> model.predict([[4]]).round(2).tolist()
+        [4.0]
+        """
         return self._values(self._scores(X))
 
-    def staged_predict(self, X: Any) -> Iterator[Floats]:
-        """`predict` after each iteration."""
+    def staged_predict(self, X: MatrixLike) -> Iterator[Floats]:
+        """Yield the result of `predict` after each boosting iteration.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Yields
+        ------
+        ndarray of shape (n_samples,)
+            The predictions.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], [0, 1, 4, 5]
+        >>> model = train.HistGradientBoostingRegressor(min_samples_leaf=1).fit(X, y)
+        >>> next(model.staged_predict([[4]])).round(2).tolist()
+        [2.65]
+        """
         return map(self._values, self._stages(X, each=True))

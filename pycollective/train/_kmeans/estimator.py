@@ -2,11 +2,11 @@
 
 import warnings
 import zlib
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array, check_random_state
@@ -24,7 +24,15 @@ from pycollective.train._base.arguments import (
     row_weights,
 )
 from pycollective.train._base.consistency import all_or_raise
-from pycollective.train._base.estimator import Estimator, FitResult, Matrix, Monitor, Rows
+from pycollective.train._base.estimator import (
+    Estimator,
+    FitResult,
+    Matrix,
+    MatrixLike,
+    Monitor,
+    Rows,
+    Seed,
+)
 from pycollective.train._base.row_sampler import RowSampler, common_seed
 from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._kmeans import gpu, seeding
@@ -40,31 +48,87 @@ def _points(X: Matrix, weights: Floats) -> Points:
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):  # type: ignore[misc]
-    """scikit-learn's KMeans over the rows of all ranks, which are dense, CSR or a CuPy array.
+    """k-means clustering of the rows of all ranks, with scikit-learn's interface.
 
-    init: "k-means||", the parallel form of "k-means++", which stands for it too; "random"; or the
-        centres, the same on every rank. A function is refused: it would see one rank's rows.
-    balance: whether rows move between the ranks in proportion to their measured speeds.
-    copy_x, algorithm: accepted as scikit-learn's are, and without effect. X is never changed.
-    comm: a communicator, or None for one process.
+    The rows are dense, CSR or a CuPy array. Each of Lloyd's iterations is one allreduce.
 
-    `labels_` are those of this rank's rows, and `inertia_` is that of all ranks'.
+    `fit` and `score` are collective, and leave the same model and score on every rank. Prediction
+    does not communicate. Parameters are checked by `fit`.
+
+    Parameters
+    ----------
+    n_clusters : int, default=8
+        The number of clusters.
+    init : {"k-means||", "k-means++", "random"} or array-like, default="k-means||"
+        The first centres. "k-means||" is the parallel form of "k-means++", and both names select
+        it. "random" takes random rows. An array of shape (n_clusters, n_features) must be the same
+        on every rank. A function is refused, since it would see only one rank's rows.
+    n_init : int or "auto", default="auto"
+        The number of runs, of which the one with the least inertia is kept. "auto" is 10 for
+        init="random", and else 1. An array of centres is run once.
+    max_iter : int, default=300
+        The most iterations of a run.
+    tol : float, default=1e-4
+        A run stops when the centres' squared moves sum to at most `tol` times the mean variance of
+        the columns.
+    verbose : int, default=0
+        If above 0, rank 0 prints the inertia after each iteration.
+    random_state : int, RandomState or None, default=None
+        The seed for the first centres.
+    copy_x : bool, default=True
+        Has no effect, since X is never changed. It is accepted because scikit-learn has it.
+    algorithm : {"lloyd", "elkan"}, default="lloyd"
+        Has no effect. It is accepted because scikit-learn has it.
+    balance : bool, default=False
+        Whether rows move between the ranks during the fit, in proportion to their measured speeds.
+    comm : Communicator or None, default=None
+        The ranks that fit one model to all their rows. None means only this process, even under a
+        launcher.
+
+    Attributes
+    ----------
+    cluster_centers_ : ndarray of shape (n_clusters, n_features)
+        The centres.
+    labels_ : ndarray of shape (n_samples,)
+        The cluster of each of this rank's rows. It is a CuPy array if X was.
+    inertia_ : float
+        The weighted sum of squared distances from all ranks' rows to their centres.
+    n_iter_ : int
+        The number of iterations of the run that was kept.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The names of those columns, if `X` had names that are all strings.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> X = [[0], [2], [10], [12]]
+    >>> model = train.KMeans(2, random_state=0, comm=comm).fit(X[comm.shard(len(X))])
+    >>> sorted(model.cluster_centers_.tolist())
+    [[1.0], [11.0]]
     """
 
     __module__ = "pycollective.train"
+    cluster_centers_: NDArray[Any]
+    labels_: NDArray[np.int32]
+    inertia_: float
+    n_iter_: int
 
     def __init__(
         self,
         n_clusters: int = 8,
         *,
-        init: Any = "k-means||",
-        n_init: int | str = "auto",
+        init: Literal["k-means||", "k-means++", "random"] | MatrixLike = "k-means||",
+        n_init: int | Literal["auto"] = "auto",
         max_iter: int = 300,
         tol: float = 1e-4,
         verbose: int = 0,
-        random_state: Any = None,
+        random_state: Seed = None,
         copy_x: bool = True,
-        algorithm: str = "lloyd",
+        algorithm: Literal["lloyd", "elkan"] = "lloyd",
         balance: bool = False,
         comm: pc.Communicator | None = None,
     ) -> None:
@@ -96,7 +160,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         """Returns the initial centres, if `init` is an array."""
         if isinstance(self.init, str):
             return None
-        init = self.init.toarray() if scipy.sparse.issparse(self.init) else on_host(self.init)
+        init = on_host(self.init)
+        init = init.toarray() if scipy.sparse.issparse(init) else init
         return np.asarray(check_array(init, dtype=np.float64, order="C", input_name="init"))
 
     def _settings(self) -> dict[str, Any]:
@@ -120,8 +185,47 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             )
         return Rows(X, np.empty(0), row_weights(on_host(sample_weight), X.shape[0]))
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> "KMeans":
-        """Clusters the rows of all ranks. Collective; a rank may have no rows."""
+    def fit(self, X: MatrixLike, y: Any = None, sample_weight: ArrayLike | None = None) -> "KMeans":
+        """Cluster the rows of all ranks.
+
+        Collective. An error is raised on every rank, and leaves the estimator as it was.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or CuPy array of shape (n_samples, n_features)
+            This rank's rows. There may be none.
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (n_samples,), optional
+            A weight of 0 or more for each of this rank's rows. The default is 1.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
+
+        Raises
+        ------
+        ValueError
+            If a parameter or any rank's data is invalid, or there are fewer rows than clusters.
+        MismatchError
+            If the ranks differ in their parameters, their columns, or the fitted steps of a
+            pipeline before this estimator.
+        MemoryError
+            If the model would not fit in the host's memory.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If some clusters are empty.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> model = train.KMeans(2, init=[[0], [10]]).fit([[0], [2], [10], [12]])
+        >>> model.labels_.tolist()
+        [0, 0, 1, 1]
+        """
         with gpu.device_of(X):
             outcome = self._fit(X, None, sample_weight, Monitor())
         if self._empty_clusters:
@@ -194,7 +298,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         file: Checkpoint,
         monitor: Monitor,
     ) -> State:
-        """Iterates from `state`. Its objective is the total sum of squares, to identify the data."""
+        """Iterates from `state`. Its objective is the total sum of squares, as a checksum."""
         least = self.tol * spread.squares / spread.weight / len(spread.mean) if spread else 0
         run = steps(comm, partition, state.x)
         while state.iteration < self.max_iter and not state.solver["settled"]:
@@ -221,19 +325,106 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def _centres(self) -> Floats:
         return np.ascontiguousarray(self.cluster_centers_, np.float64)
 
-    def predict(self, X: Any) -> Any:
-        """The number of each row's nearest centre. Local."""
-        with gpu.device_of(X):
-            return copier_to(X)(self._nearest(X).labels)
+    def predict(self, X: MatrixLike) -> NDArray[np.int32]:
+        """Return the index of each row's nearest centre.
 
-    def transform(self, X: Any) -> Any:
-        """The distance from each row to each centre. Local."""
-        X = self._matrix(X)
-        with gpu.device_of(X):
-            return _points(X, np.ones(X.shape[0])).all_distances(self._centres())
+        It does not communicate, so any rank may call it by itself.
 
-    def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
-        """Minus the inertia of all ranks' rows. Collective."""
+        Parameters
+        ----------
+        X : array-like, sparse matrix or CuPy array of shape (n_samples, n_features)
+            The rows to assign.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The indices. It is a CuPy array if `X` is.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> model = train.KMeans(2, init=[[0], [10]]).fit([[0], [2], [10], [12]])
+        >>> model.predict([[3], [9]]).tolist()
+        [0, 1]
+        """
+        with gpu.device_of(X):
+            labels: NDArray[np.int32] = copier_to(X)(self._nearest(X).labels)
+        return labels
+
+    def transform(self, X: MatrixLike) -> NDArray[Any]:
+        """Return the Euclidean distance from each row to each centre.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or CuPy array of shape (n_samples, n_features)
+            The rows to measure.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_clusters)
+            The distances. It is a CuPy array if `X` is.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> model = train.KMeans(2, init=[[0], [10]]).fit([[0], [2], [10], [12]])
+        >>> model.transform([[3]]).tolist()
+        [[2.0, 8.0]]
+        """
+        rows = self._matrix(X)
+        with gpu.device_of(rows):
+            return _points(rows, np.ones(rows.shape[0])).all_distances(self._centres())
+
+    def score(self, X: MatrixLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """Return minus the inertia of the rows of all ranks.
+
+        Collective.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or CuPy array of shape (n_samples, n_features)
+            This rank's rows. There may be none.
+        y : None
+            Ignored.
+        sample_weight : array-like of shape (n_samples,), optional
+            A weight of 0 or more for each of this rank's rows. The default is 1.
+
+        Returns
+        -------
+        float
+            Minus the weighted sum of squared distances to the nearest centres, the same on every
+            rank.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If any rank's data is invalid.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> model = train.KMeans(2, init=[[0], [10]]).fit([[0], [2], [10], [12]])
+        >>> model.score([[3], [11]])
+        -4.0
+        """
 
         def inertia() -> float:
             with gpu.device_of(X):

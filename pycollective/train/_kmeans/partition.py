@@ -88,7 +88,7 @@ class Partition:
         self.counts = wanted
 
     def _take_blocks(self, dest: int, count: int) -> list[Block]:
-        """Removes `count` rows to send. Those from `dest` go first, since it still has their data."""
+        """Removes `count` rows to send. Those from `dest` go first: it still has their data."""
         blocks = []
         self.blocks.sort(key=lambda block: block.origin == dest)
         while count:

@@ -126,7 +126,7 @@ class Points:
         _lloyd.measure_dense(self.X, centres, self._labels, out)
         return out
 
-    def all_distances(self, centres: Floats) -> Any:
+    def all_distances(self, centres: Floats) -> NDArray[Any]:
         """Returns the distance from each row to each centre, in the rows' dtype.
 
         A square in which too many digits cancel is summed again from the differences.

@@ -20,7 +20,14 @@ from numpy.typing import NDArray
 import pycollective as pc
 from pycollective.train._base.arguments import Floats
 from pycollective.train._base.consistency import all_or_raise
-from pycollective.train._base.estimator import Classifier, FitResult, Matrix, Monitor, Rows
+from pycollective.train._base.estimator import (
+    Classifier,
+    FitResult,
+    Matrix,
+    MatrixLike,
+    Monitor,
+    Rows,
+)
 from pycollective.train._linear import version_1
 from pycollective.train._linear.columns import Columns, blocks
 from pycollective.train._optimize.lbfgs import MinimizeResult, solve
@@ -228,13 +235,69 @@ class LinearClassifier(Classifier):
     coef_: NDArray[Any]
     intercept_: NDArray[Any]
 
-    def decision_function(self, X: Any) -> NDArray[Any]:
-        """A score for each row and class; with two classes, one for each row. Local."""
+    def decision_function(self, X: MatrixLike) -> NDArray[Any]:
+        """Return each row's score for each class.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            With two classes there is one score, which is positive for the second.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.LogisticRegression().fit(X, y)
+        >>> (model.decision_function([[0], [5]]) > 0).tolist()
+        [False, True]
+        """
         scores: NDArray[Any] = self._matrix(X) @ self.coef_.T + self.intercept_
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
-    def predict(self, X: Any) -> NDArray[Any]:
-        """The likeliest class of each row. Local."""
+    def predict(self, X: MatrixLike) -> NDArray[Any]:
+        """Return the class with the highest score for each row.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            One of `classes_` for each row.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.LogisticRegression().fit(X, y)
+        >>> model.predict([[0], [5]]).tolist()
+        ['a', 'b']
+        """
         scores = self.decision_function(X)
         best = (scores > 0).astype(np.intp) if scores.ndim == 1 else scores.argmax(axis=1)
         classes: NDArray[Any] = self.classes_[best]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import pycollective as pc
 from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
-from pycollective.train._base.estimator import FitResult, Monitor, Rows
+from pycollective.train._base.estimator import FitResult, MatrixLike, Monitor, Rows, Seed
 from pycollective.train._linear.base import LinearClassifier, Loss, fit_linear, result_dtype
 
 
@@ -44,17 +44,68 @@ def _softmax(rows: Rows) -> Loss:
 
 
 class LogisticRegression(LinearClassifier):
-    """scikit-learn's LogisticRegression over the rows of all ranks, by L-BFGS or OWL-QN.
+    """Logistic regression on the rows of all ranks, with scikit-learn's interface.
 
-    It minimises Σ weight·log loss + (l1_ratio·‖w‖₁ + ½(1 − l1_ratio)·‖w‖²) / C. The intercept is
-    not penalised, and more than two classes get a softmax.
+    It minimises Σ weight·log loss + (l1_ratio·‖w‖₁ + ½(1 − l1_ratio)·‖w‖²) / C, by L-BFGS, or by
+    OWL-QN if there is an L1 penalty. More than two classes get a softmax.
 
-    tol: it stops when the gradient's norm has fallen to tol times that at the start.
-    solver, random_state: accepted as scikit-learn's are, and without effect.
-    comm: a communicator, or None for one process.
+    `fit` and `score` are collective, and leave the same model and score on every rank. Prediction
+    does not communicate. Parameters are checked by `fit`.
+
+    Parameters
+    ----------
+    C : float, default=1.0
+        The inverse of the penalty's strength. `np.inf` means no penalty.
+    l1_ratio : float, default=0.0
+        The L1 part of the penalty: 0 for L2, 1 for L1, or between for an elastic net.
+    fit_intercept : bool, default=True
+        Whether to fit an intercept, which is not penalised.
+    class_weight : dict, "balanced" or None, default=None
+        A factor on the weight of each class's rows. "balanced" gives every class the same total
+        weight over all ranks.
+    tol : float, default=1e-6
+        The fit stops when the gradient's norm has fallen to `tol` times that at the start.
+    max_iter : int, default=1000
+        The most iterations.
+    warm_start : bool, default=False
+        Whether `fit` starts from the last fit's coefficients.
+    solver : str, default="lbfgs"
+        Has no effect. It is accepted because scikit-learn has it.
+    random_state : int, RandomState or None, default=None
+        Has no effect. It is accepted because scikit-learn has it.
+    comm : Communicator or None, default=None
+        The ranks that fit one model to all their rows. None means only this process, even under a
+        launcher.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The sorted labels of all ranks.
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+        The coefficients. Two classes have one row, for the second class.
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+        The intercepts.
+    n_iter_ : ndarray of shape (1,)
+        The number of iterations.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The names of those columns, if `X` had names that are all strings.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+    >>> own = comm.shard(len(X))
+    >>> model = train.LogisticRegression(comm=comm).fit(X[own], y[own])
+    >>> model.predict([[0.5], [6]]).tolist()
+    ['a', 'b']
     """
 
     __module__ = "pycollective.train"
+    n_iter_: NDArray[np.int32]
 
     def __init__(
         self,
@@ -67,7 +118,7 @@ class LogisticRegression(LinearClassifier):
         max_iter: int = 1000,
         warm_start: bool = False,
         solver: str = "lbfgs",
-        random_state: Any = None,
+        random_state: Seed = None,
         comm: pc.Communicator | None = None,
     ) -> None:
         self.C = C
@@ -114,15 +165,71 @@ class LogisticRegression(LinearClassifier):
         self.n_iter_ = np.array([outcome.iterations], np.int32)
         return outcome
 
-    def predict_log_proba(self, X: Any) -> NDArray[Any]:
-        """The logarithm of `predict_proba`, without its underflow. Local."""
+    def predict_log_proba(self, X: MatrixLike) -> NDArray[Any]:
+        """Return the logarithm of `predict_proba`, computed without underflow.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The columns are in the order of `classes_`.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.LogisticRegression().fit(X, y)
+        >>> model.predict_log_proba([[2.5]]).round(2).tolist()
+        [[-0.69, -0.69]]
+        """
         scores = self.decision_function(X)
         if scores.ndim == 1:
             scores = np.column_stack([np.zeros_like(scores), scores])
         logarithms: NDArray[Any] = scipy.special.log_softmax(scores, axis=1)
         return logarithms
 
-    def predict_proba(self, X: Any) -> NDArray[Any]:
-        """For each row, the probability of each of `classes_`. Local."""
+    def predict_proba(self, X: MatrixLike) -> NDArray[Any]:
+        """Return each row's probability of each class.
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The columns are in the order of `classes_`.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.LogisticRegression().fit(X, y)
+        >>> model.predict_proba([[2.5]]).round(2).tolist()
+        [[0.5, 0.5]]
+        """
         probabilities: NDArray[Any] = np.exp(self.predict_log_proba(X))
         return probabilities

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
@@ -14,7 +14,7 @@ from sklearn.utils.metaestimators import available_if
 
 import pycollective as pc
 from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
-from pycollective.train._base.estimator import FitResult, Monitor, Rows
+from pycollective.train._base.estimator import FitResult, MatrixLike, Monitor, Rows, Seed
 from pycollective.train._linear._descent import descend
 from pycollective.train._linear.base import LinearClassifier, check_memory, result_dtype
 from pycollective.train._linear.columns import blocks, entries
@@ -114,32 +114,102 @@ class _Descent:
 
 
 class SGDClassifier(LinearClassifier):
-    """scikit-learn's SGDClassifier, with each rank stepping through its own rows.
+    """A linear classifier fitted by local SGD on all ranks, with scikit-learn's interface.
 
-    It minimises mean(weight·loss) + alpha·penalty, for each class against the rest. If the
-    columns are of unlike scale, or the ranks' rows are unlike, it steps through a copy that is
-    standardised, or dealt at random among the ranks.
+    It minimises mean(weight·loss) + alpha·penalty, for each class against the rest. Each rank steps
+    through its own rows, and the ranks combine their models at intervals. If the columns differ in
+    scale, it works on a standardised copy. If the ranks' rows differ in kind, as when they are
+    sorted by label, it first shuffles a copy among the ranks.
 
-    max_iter: the most epochs.
-    tol: it stops when n_iter_no_change epochs in a row fail to lower the objective by this much.
-        Under the "optimal" learning rate, one more epoch then takes the rate down to 0; up to 50
-        if a rank has few rows.
-    sync: how the ranks keep together. "average" takes the mean of their models. With "async" and
-        "stale" they pull from and push to a ParameterServer, and meet only after each epoch.
-    staleness: under "stale", how many exchanges a rank may be ahead of the slowest.
-    every: the rows that a rank steps through between two exchanges. None chooses enough that the
-        steps outweigh the exchange, and at least 1,000.
-    compress: as for `allreduce`. Only with "average".
-    comm: a communicator, or None for one process.
+    `fit` and `score` are collective, and leave the same model and score on every rank. Prediction
+    does not communicate. Parameters are checked by `fit`.
+
+    Parameters
+    ----------
+    loss : {"hinge", "log_loss"}, default="hinge"
+        "hinge" gives a linear SVM, and "log_loss" logistic regression.
+    penalty : {"l2", "l1", "elasticnet", None}, default="l2"
+        The kind of penalty.
+    alpha : float, default=1e-4
+        The penalty's strength. It also sets the "optimal" learning rate.
+    l1_ratio : float, default=0.15
+        The L1 part of the "elasticnet" penalty, from 0 to 1.
+    fit_intercept : bool, default=True
+        Whether to fit an intercept, which is not penalised.
+    class_weight : dict, "balanced" or None, default=None
+        A factor on the weight of each class's rows. "balanced" gives every class the same total
+        weight over all ranks.
+    max_iter : int, default=1000
+        The most epochs.
+    tol : float or None, default=1e-3
+        The least fall in the objective that counts as progress. With None it runs `max_iter`
+        epochs.
+    n_iter_no_change : int, default=5
+        It stops after this many epochs in a row without progress. Under the "optimal" learning
+        rate, one more epoch then takes the rate down to 0, or up to 50 if a rank has few rows.
+    shuffle : bool, default=True
+        Whether each epoch takes a rank's rows in a new random order.
+    random_state : int, RandomState or None, default=None
+        The seed of that order.
+    learning_rate : {"optimal", "constant", "invscaling"}, default="optimal"
+        The rate at step t is 1 / (alpha^¼ + alpha·t), or `eta0`, or eta0 / (t + 1)^power_t.
+    eta0 : float, default=0.01
+        The first rate of "constant" and "invscaling".
+    power_t : float, default=0.5
+        The exponent of "invscaling".
+    sync : {"average", "async", "stale"}, default="average"
+        How the ranks combine their models. "average" takes the mean. With "async" and "stale" they
+        pull from and push to a `ParameterServer`, and all wait for each other only after an epoch.
+    staleness : int, default=2
+        Under "stale", how many exchanges a rank may be ahead of the slowest.
+    every : int or None, default=None
+        The rows that a rank steps through between two exchanges. None chooses enough that the steps
+        outweigh the exchange, and at least 1,000.
+    compress : {None, "lz4", "float16", "bfloat16"}, default=None
+        How to compress what the ranks send, as in `Communicator.allreduce`. It needs
+        sync="average".
+    comm : Communicator or None, default=None
+        The ranks that fit one model to all their rows. None means only this process, even under a
+        launcher.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The sorted labels of all ranks.
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+        The coefficients. Two classes have one row, for the second class.
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+        The intercepts.
+    n_iter_ : int
+        The number of epochs.
+    t_ : float
+        The number of steps of all ranks, plus 1.
+    n_features_in_ : int
+        The number of columns seen in `fit`.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        The names of those columns, if `X` had names that are all strings.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+    >>> own = comm.shard(len(X))
+    >>> model = train.SGDClassifier(random_state=0, comm=comm).fit(X[own], y[own])
+    >>> model.predict([[0], [6]]).tolist()
+    ['a', 'b']
     """
 
     __module__ = "pycollective.train"
+    n_iter_: int
+    t_: float
 
     def __init__(
         self,
-        loss: str = "hinge",
+        loss: Literal["hinge", "log_loss"] = "hinge",
         *,
-        penalty: str | None = "l2",
+        penalty: Literal["l2", "l1", "elasticnet"] | None = "l2",
         alpha: float = 1e-4,
         l1_ratio: float = 0.15,
         fit_intercept: bool = True,
@@ -148,14 +218,14 @@ class SGDClassifier(LinearClassifier):
         tol: float | None = 1e-3,
         n_iter_no_change: int = 5,
         shuffle: bool = True,
-        random_state: Any = None,
-        learning_rate: str = "optimal",
+        random_state: Seed = None,
+        learning_rate: Literal["optimal", "constant", "invscaling"] = "optimal",
         eta0: float = 0.01,
         power_t: float = 0.5,
-        sync: str = "average",
+        sync: Literal["average", "async", "stale"] = "average",
         staleness: int = 2,
         every: int | None = None,
-        compress: str | None = None,
+        compress: Literal["lz4", "float16", "bfloat16"] | None = None,
         comm: pc.Communicator | None = None,
     ) -> None:
         self.loss = loss
@@ -290,8 +360,36 @@ class SGDClassifier(LinearClassifier):
         return State(w, state.iteration + 1, objective, solver)
 
     @available_if(lambda self: self.loss == "log_loss")  # type: ignore[untyped-decorator]
-    def predict_proba(self, X: Any) -> NDArray[Any]:
-        """For each row, the probability of each of `classes_`. Only for "log_loss". Local."""
+    def predict_proba(self, X: MatrixLike) -> NDArray[Any]:
+        """Return each row's probability of each class. It exists only with loss="log_loss".
+
+        It does not communicate, so any rank may call it by itself.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (n_samples, n_features)
+            The rows to predict for.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The columns are in the order of `classes_`.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If `X` has other columns than the training data, or values that the model cannot take.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+        >>> model = train.SGDClassifier("log_loss", random_state=0).fit(X, y)
+        >>> model.predict_proba([[9]]).round(2).tolist()
+        [[0.0, 1.0]]
+        """
         scores = self.decision_function(X)
         if scores.ndim == 1:
             scores = np.column_stack([-scores, scores])

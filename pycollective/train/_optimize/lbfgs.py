@@ -26,7 +26,28 @@ from pycollective.train._storage.checkpoint import Checkpoint, PathLike, State
 
 @dataclass(frozen=True)
 class MinimizeResult:
-    """The same on every rank."""
+    """The result of `minimize`, which is the same on every rank.
+
+    Attributes
+    ----------
+    x : ndarray
+        The solution, in float64 and in the shape of `x0`. It is a CuPy array if `x0` was.
+    fun : float
+        The objective at `x`, penalties included.
+    nit : int
+        The number of iterations, including those of a checkpoint.
+    success : bool
+        Whether the run converged.
+    message : str
+        Why the run stopped.
+
+    Examples
+    --------
+    >>> from pycollective import train
+    >>> result = train.minimize(lambda w: (w @ w, 2 * w), [1.0], None)
+    >>> result.success, result.x.tolist()
+    (True, [0.0])
+    """
 
     __module__ = "pycollective.train"
 
@@ -59,20 +80,63 @@ def minimize(
     callback: Callable[[MinimizeResult], object] | None = None,
     checkpoint: PathLike | None = None,
 ) -> MinimizeResult:
-    """Minimises Σ loss + Σ l1·|w| + ½ Σ l2·w², the first sum being over all ranks. Collective.
+    """Minimise a loss that is summed over all ranks, by L-BFGS.
 
-    fun: fun(w) returns (loss, gradient), summed over this rank's rows.
-    x0: where to start, of any shape. Rank 0's is used. If it is a CuPy array, so are w and the
-        result's x, in float64 on its device.
-    l1, l2: numbers, or arrays like x0, so that an intercept can go unpenalised.
-    history: how many steps L-BFGS remembers.
-    tol: it stops when the gradient's norm has fallen to tol times that at x0, or when rounding
+    Collective. The objective is Σ loss + Σ l1·|w| + ½ Σ l2·w², where the first sum is over the
+    ranks. With an L1 penalty the method is OWL-QN.
+
+    Parameters
+    ----------
+    fun : callable
+        `fun(w)` returns the loss and its gradient, each summed over this rank's rows.
+    x0 : array-like
+        Where to start, of any shape. Rank 0's values are used. If it is a CuPy array, so is `w`, in
+        float64 on its device.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    l1, l2 : float or array-like, default=0.0
+        The strengths of the penalties. An array has the shape of `x0`, so that an intercept can go
+        unpenalised.
+    history : int, default=10
+        How many steps L-BFGS remembers.
+    max_iter : int, default=1000
+        The most iterations.
+    tol : float, default=1e-7
+        It stops when the gradient's norm has fallen to `tol` times that at `x0`, or when rounding
         hides any further gain.
-    callback: called on every rank after each iteration, with the result so far.
-    checkpoint: a file, on rank 0, to save progress in. If it exists, the run resumes from it, on
-        any number of ranks.
+    callback : callable, optional
+        Called on every rank after each iteration, with the `MinimizeResult` so far.
+    checkpoint : str or path, optional
+        A file on rank 0 in which to save progress. If it exists, the run resumes from it, on any
+        number of ranks.
 
-    If the gradient does not fit the way that the loss changes, the result is no success.
+    Returns
+    -------
+    MinimizeResult
+        The same on every rank. `success` is False if the iterations ran out, if the loss is not
+        finite, or if the gradient does not match the way that the loss changes.
+
+    Raises
+    ------
+    ValueError
+        If an argument is invalid, the gradient has the wrong shape, or the checkpoint is of another
+        problem.
+    TypeError
+        If `fun` does not return a number and an array, or an array has units or a mask.
+    MismatchError
+        If the ranks differ in the shape of `x0`, the penalties or the limits.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> values = np.array([1.0, 2.0, 6.0])[comm.shard(3)]
+    >>> def fun(w):
+    ...     return ((w - values) ** 2).sum(), 2 * (w - values).sum(keepdims=True)
+    >>> train.minimize(fun, [0.0], comm).x.round(6).tolist()
+    [3.0]
     """
     limits: dict[str, Any] = {"history": history, "max_iter": max_iter, "tol": tol}
     return solve(fun, x0, comm, l1, l2, **limits, callback=callback, checkpoint=checkpoint)

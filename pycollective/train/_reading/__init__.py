@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pycollective as pc
 from pycollective.train._base.arguments import check_choice
@@ -21,21 +21,63 @@ def read_shard(
     path: Paths,
     comm: pc.Communicator | None,
     *,
-    format: str | None = None,
+    format: Literal["libsvm", "csv", "tsv", "ytk"] | None = None,
     label: str | int | None = None,
     columns: Sequence[Any] | None = None,
     header: bool | None = None,
 ) -> Shard:
-    """This rank's rows, as `.X`, `.y`, `.weight` and `.columns`. Collective.
+    r"""Read this rank's share of the rows of a data set.
 
-    The ranks' rows, taken in rank order, are those of the file, and all have the same columns.
+    Collective. Each rank parses only its own range of bytes. The ranks' rows, taken in rank order,
+    are those of the file, and all ranks get the same columns. An error is raised on every rank.
 
-    path: a file, a folder of parts, a glob, or a list of those. Parts may be gzipped.
-    format: "libsvm", "csv", "tsv" or "ytk". By default the content decides.
-    label: a table's label column, by name or by position from 0. By default it is the first
+    Parameters
+    ----------
+    path : str, path or a sequence of them
+        A file, a folder of parts, or a glob. Files may be gzipped, and their text may be UTF-8,
+        UTF-16 or Windows-1252.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    format : {"libsvm", "csv", "tsv", "ytk"}, optional
+        By default it is inferred from the content.
+    label : str or int, optional
+        A table's label column, by name or by position from 0. By default it is the first column
         without a header, and with one the column named label, target, class or y.
-    columns: the columns to give, in this order. Read a test file with the training data's.
-    header: whether a table has one. By default the content decides.
+    columns : sequence, optional
+        The feature columns to return, in this order. Read a test file with the training data's
+        `columns`.
+    header : bool, optional
+        Whether a table has a header. By default that is inferred from the content.
+
+    Returns
+    -------
+    Shard
+        This rank's `X`, `y` and `weight`, and the names of the `columns`.
+
+    Raises
+    ------
+    FileNotFoundError
+        If `path` matches no file.
+    ValueError
+        If there are no rows, a column is not found, or a line is invalid. The message names the
+        first bad line.
+    TypeError
+        If `label` or `columns` is of the wrong type.
+    MismatchError
+        If the ranks see different files, or pass different options.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "flowers.csv")
+    ...     _ = path.write_text("length,class\n1.4,setosa\n4.7,versicolor\n")
+    ...     data = train.read_shard(path, comm)
+    >>> data.columns, comm.allreduce(len(data.y))
+    (['length'], 2)
     """
     return read(path, comm_or_serial(comm), ReadOptions(format, label, columns, header=header))
 

@@ -85,7 +85,7 @@ class Part:
             return (lines[:-1] if next(blocks, None) else lines)[:most]
 
     def line_number(self, offset: int) -> int:
-        """Returns the number of the line at `offset`. It reads all before it, so use it for errors."""
+        """Returns the number of the line at `offset`. It reads all before it, which is slow."""
         number, last = 1, b""
         for block in self.blocks(0):
             if offset <= 0:

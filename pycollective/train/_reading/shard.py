@@ -28,9 +28,35 @@ class ReadOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's rows."""
+    r"""One rank's rows of a data set, as `read_shard` returns them.
 
-    X: Any  # float64: an array from a table, else a CSR matrix
-    y: NDArray[Any]  # float64, or text
-    weight: Floats  # ones, where the format has no weights
-    columns: Sequence[Any]  # what each column of X is called in the file; the same on every rank
+    Attributes
+    ----------
+    X : ndarray or scipy.sparse.csr_matrix of shape (n_samples, n_features)
+        The features in float64: an array from a table, with NaN for a missing value, and else a CSR
+        matrix.
+    y : ndarray of shape (n_samples,)
+        The labels, as float64 or as text.
+    weight : ndarray of shape (n_samples,)
+        The row weights of ytk-learn's format, and else ones.
+    columns : sequence
+        The file's name, position or index for each column of `X`. It is the same on every rank.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> from pycollective import train
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "flowers.csv")
+    ...     _ = path.write_text("length,class\n1.4,setosa\n4.7,versicolor\n")
+    ...     data = train.read_shard(path, None)
+    >>> data.X.tolist(), data.y.tolist()
+    ([[1.4], [4.7]], ['setosa', 'versicolor'])
+    """
+
+    __module__ = "pycollective.train"
+
+    X: Any
+    y: NDArray[Any]
+    weight: Floats
+    columns: Sequence[Any]

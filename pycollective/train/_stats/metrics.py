@@ -39,10 +39,43 @@ def roc_auc(
     *,
     sample_weight: ArrayLike | None = None,
 ) -> float:
-    """The exact area under the ROC curve, a tie counting half. Collective.
+    """Return the exact area under the ROC curve of the rows of all ranks.
 
-    `y` has two classes, and a high `score` stands for the greater one. The distinct scores are
-    sample-sorted, so that each rank handles one range of them.
+    Collective. A tie counts half. The distinct scores are sample-sorted, so that each rank handles
+    one range of them.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_samples,)
+        The true labels of this rank's rows, as numbers or text. All ranks' labels must make two
+        classes.
+    score : array-like of shape (n_samples,)
+        Scores that are high for the greater of the two classes.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    sample_weight : array-like of shape (n_samples,), optional
+        A weight of 0 or more for each of this rank's rows. The default is 1.
+
+    Returns
+    -------
+    float
+        The area, the same on every rank.
+
+    Raises
+    ------
+    ValueError
+        If there are not two classes of positive weight, a score is NaN, or the shapes differ.
+    TypeError
+        If an array has units, a mask or other meaning that its bare numbers would lose.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> own = comm.shard(4)
+    >>> train.roc_auc([0, 0, 1, 1][own], [0.1, 0.4, 0.35, 0.8][own], comm)
+    0.75
     """
     ranks = comm_or_serial(comm)
 
@@ -82,10 +115,42 @@ def confusion_matrix(
     *,
     sample_weight: ArrayLike | None = None,
 ) -> NDArray[Any]:
-    """Entry [i, j] counts the rows of class i that were predicted as j. Collective.
+    """Count the rows of all ranks by their true class and their predicted class.
 
-    The classes are those in `y` or `predicted` on any rank, sorted. The counts are integers, or
-    floats where there are weights.
+    Collective. The classes are those in `y` or `predicted` on any rank, sorted.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_samples,)
+        The true labels of this rank's rows, as numbers or text.
+    predicted : array-like of shape (n_samples,)
+        Their predicted labels.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    sample_weight : array-like of shape (n_samples,), optional
+        A weight of 0 or more for each of this rank's rows. The default is 1.
+
+    Returns
+    -------
+    ndarray of shape (n_classes, n_classes)
+        Entry [i, j] counts the rows of class i that were predicted as j. The counts are integers,
+        or floats if there are weights.
+
+    Raises
+    ------
+    ValueError
+        If labels are fractions or missing, text is mixed with numbers, or the shapes differ.
+    TypeError
+        If an array has units, a mask or other meaning that its bare numbers would lose.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> own = comm.shard(4)
+    >>> train.confusion_matrix([0, 0, 1, 1][own], [0, 1, 1, 1][own], comm).tolist()
+    [[1, 1], [0, 2]]
     """
     ranks = comm_or_serial(comm)
 

@@ -4,7 +4,8 @@ Each rank sorts its own values. A round then counts, over all ranks, the weight 
 candidates for each quantile, which settles 4 bits. So the traffic does not grow with the rows.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -52,6 +53,22 @@ def _select(comm: pc.Communicator, columns: Floats, weights: Floats, targets: Fl
     return _values(comm.allreduce(nearest, "max"))
 
 
+@overload
+def quantiles(
+    x: ArrayLike,
+    q: Sequence[float],
+    comm: pc.Communicator | None,
+    *,
+    sample_weight: ArrayLike | None = None,
+) -> Floats: ...
+@overload
+def quantiles(
+    x: ArrayLike,
+    q: ArrayLike,
+    comm: pc.Communicator | None,
+    *,
+    sample_weight: ArrayLike | None = None,
+) -> Any: ...
 def quantiles(
     x: ArrayLike,
     q: ArrayLike,
@@ -59,10 +76,45 @@ def quantiles(
     *,
     sample_weight: ArrayLike | None = None,
 ) -> Any:
-    """The quantiles `q`, from 0 to 1, of all ranks' rows; of each column if `x` is 2-d. Collective.
+    """Return exact quantiles of the rows of all ranks.
 
-    The error is zero: this is np.quantile(x, q, axis=0) of the rows together, as float64. With
-    weights it is NumPy's method="inverted_cdf", but for rounding in the sums of the weights.
+    Collective. The result is `np.quantile(x, q, axis=0)` of all the rows, which stay on their
+    ranks. With weights it is that of NumPy's method="inverted_cdf", but for rounding in the sums of
+    the weights.
+
+    Parameters
+    ----------
+    x : array-like of shape (n_samples,) or (n_samples, n_columns)
+        This rank's rows. There may be none.
+    q : float or array-like
+        The levels, from 0 to 1.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    sample_weight : array-like of shape (n_samples,), optional
+        A weight of 0 or more for each of this rank's rows. The default is 1.
+
+    Returns
+    -------
+    float or ndarray
+        The quantiles in float64, of shape `np.shape(q) + x.shape[1:]`. They are the same on every
+        rank.
+
+    Raises
+    ------
+    ValueError
+        If `x` holds NaN, `q` is out of range, or no rank has a row of positive weight.
+    TypeError
+        If an array has units, a mask or other meaning that its bare numbers would lose.
+    MismatchError
+        If the ranks differ in `q` or in their number of columns.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> train.quantiles([1, 2, 3, 4, 5][comm.shard(5)], [0.25, 0.5], comm).tolist()
+    [2.0, 3.0]
     """
     ranks = comm_or_serial(comm)
 

@@ -6,7 +6,7 @@ momentum gives DiLoCo (Douillard and others, 2023).
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import pycollective as pc
 from pycollective.train._base.arguments import check_choice, check_integer, check_real, on_host
@@ -23,20 +23,51 @@ IN_PLACE = (
 
 
 class ParameterAverager:
-    """Averages a list of float arrays in place, weighting each rank by the samples it has seen.
+    """Averages the ranks' parameters in place during your own training loop, as in local SGD.
 
-    They may be NumPy's, CuPy's, or a torch model's `parameters()`.
+    Creating one is collective, and gives every rank rank 0's values. Call `step` after each local
+    update, which must change the arrays in place, and `finish` when this rank's data ends. Each
+    rank is weighted by the samples that it has seen. Ranks may take different numbers of steps, if
+    the loop makes no other collective call.
 
-    Making one is collective, and gives every rank rank 0's values. Call `step` after each local
-    update, which must change the arrays in place, and `finish` when this rank's data ends. Ranks
-    may take different numbers of steps, if the loop makes no other collective call. If no rank's
-    steps have changed any array by `finish`, or after 100 steps a rank, every rank raises
-    ValueError.
+    Parameters
+    ----------
+    params : iterable of arrays
+        NumPy, CuPy or torch arrays of floats, such as a torch model's `parameters()`.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    every : int, default=1
+        The number of steps between two averagings.
+    compress : {None, "lz4", "float16", "bfloat16"}, default=None
+        How to compress what the ranks send, as in `Communicator.allreduce`.
+    outer_lr : float, default=1.0
+        The learning rate of the outer step along the mean change. DiLoCo uses 0.7.
+    outer_momentum : float, default=0.0
+        The Nesterov momentum of that step. DiLoCo uses 0.9. The defaults give the plain mean.
 
-    every: the steps between two averagings.
-    compress: as for `allreduce`.
-    outer_lr, outer_momentum: of the Nesterov step along the mean change. The defaults give the
-        plain mean; DiLoCo has 0.7 and 0.9.
+    Raises
+    ------
+    TypeError
+        If `params` holds anything but dense arrays of floats, or an array with units or a mask.
+    ValueError
+        If `params` is empty, an array is read-only, or an option is invalid.
+    MismatchError
+        If the ranks differ in the arrays' shapes or dtypes, in `compress`, or in the outer step.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> w = np.zeros(2)
+    >>> averager = train.ParameterAverager([w], comm, every=10)
+    >>> for _ in range(100):
+    ...     w -= 0.5 * (w - [1, 2])
+    ...     averager.step()
+    >>> averager.finish()
+    >>> w.round(6).tolist()
+    [1.0, 2.0]
     """
 
     __module__ = "pycollective.train"
@@ -48,7 +79,7 @@ class ParameterAverager:
         comm: pc.Communicator | None,
         *,
         every: int = 1,
-        compress: str | None = None,
+        compress: Literal["lz4", "float16", "bfloat16"] | None = None,
         outer_lr: float = 1.0,
         outer_momentum: float = 0.0,
     ) -> None:
@@ -78,7 +109,33 @@ class ParameterAverager:
         self._steps, self._samples, self._idle_steps = 0, 0.0, 0
 
     def step(self, samples: float = 1) -> None:
-        """Counts one local update, made from `samples` rows. Every `every`-th call averages."""
+        """Count one local update, and average the arrays if `every` updates have been made.
+
+        A call that averages waits for the other ranks' `step` or `finish`.
+
+        Parameters
+        ----------
+        samples : float, default=1
+            The number of rows that the update was made from.
+
+        Raises
+        ------
+        ValueError
+            On every rank, if the steps do not update the arrays in place: if a rank has dropped
+            one, as `w = w - step` does, or no rank has changed any after 100 steps a rank. Also if
+            `samples` is negative.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pycollective import train
+        >>> w = np.zeros(2)
+        >>> averager = train.ParameterAverager([w], None, outer_lr=0.5)
+        >>> w += 1
+        >>> averager.step(samples=32)
+        >>> w.tolist()
+        [0.5, 0.5]
+        """
         self._samples += check_real("samples", samples)
         self._steps += 1
         if self._steps == self._every:
@@ -86,8 +143,29 @@ class ParameterAverager:
                 self._average(working=True)
 
     def finish(self) -> None:
-        """Takes part in the others' rounds until all have finished. Then every rank holds the same
-        parameters, and stepping may begin again, as for another epoch."""
+        """Take part in the other ranks' averaging until all have finished.
+
+        Collective. Every rank then holds the same parameters, and stepping may begin again, as for
+        another epoch.
+
+        Raises
+        ------
+        ValueError
+            On every rank, if the steps do not update the arrays in place: if a rank has dropped
+            one, as `w = w - step` does, or no rank has changed any in all its steps.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pycollective import train
+        >>> w = np.zeros(2)
+        >>> averager = train.ParameterAverager([w], None, every=10)
+        >>> w += 1
+        >>> averager.step()
+        >>> averager.finish()
+        >>> w.tolist()
+        [1.0, 1.0]
+        """
         with self._params.device:
             while self._average(working=False):
                 pass

@@ -55,10 +55,43 @@ class ParameterServer:
     """An array that all ranks read and add to, each at its own pace.
 
     Its rows are sharded over the ranks, and a thread on each serves them while the rank computes.
-    Making one is collective, and takes rank 0's values. So is `close`; the other calls are not.
+    Creating one is collective, and so is `close`, which the end of a `with` block calls. The other
+    methods are not.
 
-    staleness: a pull at clock c sees every push made before clock c − staleness, and waits for
-        that. With 0 it sees no others but the rank's own. With None it waits for no rank's clock.
+    Parameters
+    ----------
+    initial : array-like
+        The first values: numbers, in at least one dimension. Rank 0's are used.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    staleness : int or None, default=None
+        A pull at clock c sees every push made before clock c − staleness, and waits for that. With
+        0 it sees no later pushes but this rank's own, so results do not depend on timing. With None
+        it waits for no rank's clock.
+
+    Raises
+    ------
+    TypeError
+        If `initial` is not an array of numbers, or has units or a mask.
+    ValueError
+        If `initial` has no dimension, `staleness` is negative, or the transport is MPI without
+        MPI_THREAD_MULTIPLE.
+    MismatchError
+        If the ranks differ in `staleness`, or in the shape or dtype of `initial`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> with train.ParameterServer(np.zeros(2), comm, staleness=0) as server:
+    ...     for _ in range(30):
+    ...         w = server.pull()
+    ...         server.push(0.5 * ([1, 2] - w) / comm.size)
+    ...         server.clock()
+    >>> server.close().round(6).tolist()
+    [1.0, 2.0]
     """
 
     __module__ = "pycollective.train"
@@ -94,7 +127,38 @@ class ParameterServer:
         self._final: NDArray[Any] | None = None
 
     def pull(self, indices: ArrayLike | slice | None = None) -> NDArray[Any]:
-        """A copy of the parameters, or of parameters[indices], with all this rank's pushes."""
+        """Return a copy of the parameters, or of some of their rows.
+
+        It includes all of this rank's pushes. It waits for slower ranks as `staleness` requires.
+
+        Parameters
+        ----------
+        indices : array-like of int or slice, optional
+            Which rows, counted from 0 along the first axis. The default is all.
+
+        Returns
+        -------
+        ndarray
+            The values of `parameters[indices]`.
+
+        Raises
+        ------
+        IndexError
+            If an index is negative or too large.
+        TypeError
+            If `indices` are not integers or a slice.
+        ValueError
+            If the server is closed.
+        CollectiveError
+            If another rank has failed.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> with train.ParameterServer([0.0, 1.0, 2.0], None) as server:
+        ...     server.pull([2, 0]).tolist()
+        [2.0, 0.0]
+        """
         shape, order, parts = self._ownership.divide(indices)
         found = np.empty(shape if order is None else (len(order), *self._shape[1:]), self._dtype)
         with self._call("pull") as service:
@@ -117,8 +181,37 @@ class ParameterServer:
         return result.reshape(shape)
 
     def push(self, delta: ArrayLike | pc.Sparse, indices: ArrayLike | slice | None = None) -> None:
-        """Adds `delta` to the parameters, or to parameters[indices], where repeats all count. It
-        does not wait for that to happen, and `delta` may then change. A Sparse is both."""
+        """Add to the parameters, or to some of their rows.
+
+        It does not wait for the addition, and `delta` may be changed as soon as it returns.
+
+        Parameters
+        ----------
+        delta : array-like, number or Sparse
+            What to add, in the shape of `parameters[indices]`. A `Sparse` has its own indices.
+        indices : array-like of int or slice, optional
+            Which rows, counted from 0 along the first axis. The default is all. A repeated index is
+            added to each time.
+
+        Raises
+        ------
+        IndexError
+            If an index is negative or too large.
+        TypeError
+            If `delta` cannot be added to the parameters' dtype, or has units or a mask.
+        ValueError
+            If `delta` has the wrong shape, or the server is closed.
+        CollectiveError
+            If another rank has failed.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> with train.ParameterServer([0.0, 1.0, 2.0], None) as server:
+        ...     server.push([10, 10], indices=[0, 0])
+        ...     server.pull().tolist()
+        [20.0, 1.0, 2.0]
+        """
         if isinstance(delta, pc.Sparse):
             if indices is not None:
                 raise TypeError("delta is a Sparse, which has its own indices. Pass no others.")
@@ -141,15 +234,57 @@ class ParameterServer:
                     self._unconfirmed[owner] += part.nbytes + MESSAGE_BYTES
 
     def clock(self) -> None:
-        """Ends this rank's iteration: its clock, which starts at 0, goes up by one. Never waits."""
+        """End this rank's iteration, by adding 1 to its clock.
+
+        The clock starts at 0. This call never waits.
+
+        Raises
+        ------
+        ValueError
+            If the server is closed.
+        CollectiveError
+            If another rank has failed.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> with train.ParameterServer([0.0, 1.0, 2.0], None, staleness=0) as server:
+        ...     server.push(1)
+        ...     server.clock()
+        ...     server.pull().tolist()
+        [1.0, 2.0, 3.0]
+        """
         with self._call("clock") as service:
             self._clock += 1
             for owner in self._owners if self._staleness is not None else ():
                 service.submit(owner, (CLOCK, self._clock))
 
     def close(self) -> NDArray[Any]:
-        """Returns the final parameters, the same on every rank, once all have called it. Until then
-        this rank's rows are still served, and no pull waits for its clock."""
+        """Wait until all ranks have called this, and return the final parameters.
+
+        Collective. While it waits, this rank's rows are still served, and no pull waits for its
+        clock. A second call returns the same array.
+
+        Returns
+        -------
+        ndarray
+            The parameters with every rank's pushes, the same on every rank.
+
+        Raises
+        ------
+        MismatchError
+            If a rank makes another collective call instead, or closes another server.
+        CollectiveError
+            If another rank has failed.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> server = train.ParameterServer([0.0, 1.0], None)
+        >>> server.push(1)
+        >>> server.close().tolist()
+        [1.0, 2.0]
+        """
         if self._final is None:
             with self._finding_mismatch(), self._call("close") as service:
                 service.announce(CLOSING)
@@ -217,7 +352,7 @@ class ParameterServer:
                 self._comm.submit(self._comm.allreduce, self._bounds(), "max")
 
     def _bounds(self) -> NDArray[np.int64]:
-        """Returns ± this server's id. The maxima over the ranks cancel only if all ids are equal."""
+        """Returns ± this server's id. The ranks' maxima cancel only if all ids are equal."""
         return np.array([[[self._name, -self._name]]])
 
     def _await(self, ranks: list[int], clock: int) -> None:

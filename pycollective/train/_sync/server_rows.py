@@ -79,7 +79,7 @@ class Ownership:
         ]
 
     def divide(self, indices: Any) -> tuple[tuple[int, ...], NDArray[np.intp] | None, list[Part]]:
-        """Returns the shape of parameters[indices], the order that sorts by owner, and the parts."""
+        """Returns the shape of parameters[indices], their order by owner, and the parts."""
         if indices is None:
             return self._shape, None, self._all_rows
         given, size = _checked_rows(indices, self._shape[0]), len(self.owners)
