@@ -7,6 +7,10 @@ from libc.stdint cimport int32_t, int64_t
 import numpy as np
 
 
+cdef extern from *:
+    ctypedef double* restrict_pointer "double* restrict"
+
+
 def choose(const floating[:, ::1] products, const double[::1] offsets, int32_t[::1] labels):
     """Gives each row the first label with the least product + offset. Returns how many changed."""
     cdef Py_ssize_t i, k, best, changed = 0
@@ -62,7 +66,7 @@ def measure_dense(
     const int32_t[::1] labels,
     double[::1] out,
 ):
-    """The squared distance from each row to its label's centre."""
+    """Writes the squared distance from each row to its label's centre."""
     cdef Py_ssize_t i, j, lane, width = X.shape[1]
     cdef const floating* row
     cdef const double* centre
@@ -83,7 +87,7 @@ def measure_dense(
 
 
 cdef inline void add_exactly(double term, double* total, double* lost) noexcept nogil:
-    """Knuth's two-sum: `lost` gathers what `total` rounds away."""
+    """Knuth's two-sum: `lost` accumulates the rounding errors of `total`."""
     cdef double before = total[0], after = before + term, taken = after - before
     lost[0] += (before - (after - taken)) + (term - taken)
     total[0] = after
@@ -97,8 +101,11 @@ def measure_sparse(
     const int32_t[::1] labels,
     double[::1] out,
 ):
-    """Where a row has no entry, the centre's own squares count. They are all of its squares less
-    those at the entries, in twice the precision, since one large column would drown the rest."""
+    """Does `measure_dense` for CSR rows.
+
+    The columns that a row lacks add the centre's squared norm, less its squares at the entries.
+    That difference is kept in twice the precision, since one large column would cancel the rest.
+    """
     cdef Py_ssize_t i, j
     cdef double present, absent, lost, centre
     cdef double[:, ::1] norms = np.zeros((centres.shape[0], 2))
@@ -113,3 +120,49 @@ def measure_sparse(
                 present += (values[j] - centre) * (values[j] - centre)
                 add_exactly(-centre * centre, &absent, &lost)
             out[i] = present + max(absent + lost, 0)
+
+
+def expand_sparse(
+    const floating[::1] values,
+    const int32_t[::1] columns,
+    const int64_t[::1] starts,
+    const double[::1] mean,
+    const double[:, ::1] directions,
+    double[::1] norms,
+    double[:, ::1] products,
+):
+    """In one pass over CSR rows, writes x·directions to `products`, and to `norms` the squared
+    distance from x to `mean` less that from 0."""
+    cdef Py_ssize_t i, j, k, count = products.shape[1]
+    cdef const double* direction
+    cdef restrict_pointer total
+    cdef double value, norm
+    with nogil:
+        for i in range(products.shape[0]):
+            total, norm = &products[i, 0], 0
+            for k in range(count):
+                total[k] = 0
+            for j in range(starts[i], starts[i + 1]):
+                value, direction = values[j], &directions[columns[j], 0]
+                norm += value * (value - 2 * mean[columns[j]])
+                for k in range(count):
+                    total[k] += value * direction[k]
+            norms[i] = norm
+
+
+def add_terms(
+    double[:, ::1] products,
+    const double[::1] offsets,
+    const double[::1] norms,
+):
+    """Turns each product into a squared distance, by adding its centre's offset and its row's
+    norm."""
+    cdef Py_ssize_t i, k
+    cdef restrict_pointer row
+    cdef const double* offset = &offsets[0]
+    cdef double norm
+    with nogil:
+        for i in range(products.shape[0]):
+            row, norm = &products[i, 0], norms[i]
+            for k in range(products.shape[1]):
+                row[k] = row[k] + offset[k] + norm

@@ -47,16 +47,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _host_entries(args: argparse.Namespace) -> list[str]:
     if args.hostfile is None:
         return [entry for entry in args.hosts.split(",") if entry.strip()]
+    from pycollective.train._base.encoding import wide_encoding
+
     try:
         data = args.hostfile.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        text = data.decode(wide_encoding(data) or "utf-8-sig", "replace")
+    except OSError as error:
         raise UsageError(f"cannot read {args.hostfile}: {error}") from None
     return [entry for line in text.splitlines() if (entry := line.partition("#")[0].strip())]
 
 
 def _command(words: list[str]) -> list[str]:
-    """What each rank runs: a script with this Python, or a program as mpirun would."""
+    """Returns what each rank runs: a script with this Python, or a program as mpirun would."""
     name = words[0]
     if name in ("python", "python3") and not os.path.isfile(name):
         return [sys.executable, *words[1:]]
@@ -69,7 +71,7 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _runs_by_itself(path: str) -> bool:
-    """Is this executable file a compiled program, or a script for something other than Python?"""
+    """Whether an executable file is a compiled program, or a script not for Python."""
     with open(path, "rb") as file:
         line = file.readline(256)
     return b"python" not in line if line.startswith(b"#!") else b"\0" in line

@@ -1,7 +1,18 @@
-"""Training on several ranks, built on the public communicator alone.
+"""Estimators, optimisers, metrics and readers for data that is divided among the ranks.
 
-data = train.read_shard("a9a", comm)
-model = train.LogisticRegression(C=1.0, comm=comm).fit(data.X, data.y)
+The estimators have scikit-learn's interface, and a `comm` parameter. Each rank passes its own rows,
+and all get the same model. The estimators and `read_shard` need scikit-learn and SciPy.
+
+Examples
+--------
+>>> import pycollective as pc
+>>> from pycollective import train
+>>> comm = pc.init()
+>>> X, y = [[0], [1], [4], [5]], ["a", "a", "b", "b"]
+>>> own = comm.shard(len(X))
+>>> model = train.LogisticRegression(comm=comm).fit(X[own], y[own])
+>>> model.score(X[own], y[own])
+1.0
 """
 
 import importlib
@@ -23,6 +34,7 @@ if TYPE_CHECKING:
     from pycollective.train._linear.ridge import Ridge
     from pycollective.train._linear.sgd import SGDClassifier
     from pycollective.train._reading import read_shard
+    from pycollective.train._reading.shard import Shard
 
 __all__ = [
     "HistGradientBoostingClassifier",
@@ -34,6 +46,7 @@ __all__ = [
     "ParameterServer",
     "Ridge",
     "SGDClassifier",
+    "Shard",
     "confusion_matrix",
     "minimize",
     "quantiles",
@@ -41,22 +54,24 @@ __all__ = [
     "roc_auc",
 ]
 
-_NEED_THE_EXTRA = {
+# These need SciPy or scikit-learn, so they are imported on first use.
+_LAZY_MODULES = {
     "HistGradientBoostingClassifier": "_boosting",
     "HistGradientBoostingRegressor": "_boosting",
     "KMeans": "_kmeans",
     "LogisticRegression": "_linear.logistic",
     "Ridge": "_linear.ridge",
     "SGDClassifier": "_linear.sgd",
+    "Shard": "_reading.shard",
     "read_shard": "_reading",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEED_THE_EXTRA:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(f"{__name__}.{_NEED_THE_EXTRA[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
         if (missing := (error.name or "").partition(".")[0]) not in ("scipy", "sklearn"):
             raise

@@ -1,16 +1,16 @@
-"""Reading a data set so that each rank parses only its own part of it."""
+"""Reads a data set so that each rank parses only its own part of it."""
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pycollective as pc
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
-from pycollective.train._base.arguments import choice
+from pycollective.train._base.arguments import check_choice
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._reading import parts as files
 from pycollective.train._reading.names import Names
-from pycollective.train._reading.shard import Paths, Request, Shard
+from pycollective.train._reading.shard import Paths, ReadOptions, Shard
 from pycollective.train._reading.sparse import read_libsvm, read_ytk, sparse_format
 from pycollective.train._reading.table import read_table
 
@@ -21,29 +21,71 @@ def read_shard(
     path: Paths,
     comm: pc.Communicator | None,
     *,
-    format: str | None = None,
+    format: Literal["libsvm", "csv", "tsv", "ytk"] | None = None,
     label: str | int | None = None,
     columns: Sequence[Any] | None = None,
     header: bool | None = None,
 ) -> Shard:
-    """This rank's rows, as `.X`, `.y`, `.weight` and `.columns`. Collective.
+    r"""Read this rank's share of the rows of a data set.
 
-    The ranks' rows, taken in rank order, are those of the file, and all have the same columns.
+    Collective. Each rank parses only its own range of bytes. The ranks' rows, taken in rank order,
+    are those of the file, and all ranks get the same columns. An error is raised on every rank.
 
-    path: a file, a folder of parts, a glob, or a list of those. Parts may be gzipped.
-    format: "libsvm", "csv", "tsv" or "ytk". By default the content decides.
-    label: a table's label column, by name or by position from 0. By default it is the first
+    Parameters
+    ----------
+    path : str, path or a sequence of them
+        A file, a folder of parts, or a glob. Files may be gzipped, and their text may be UTF-8,
+        UTF-16 or Windows-1252.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    format : {"libsvm", "csv", "tsv", "ytk"}, optional
+        By default it is inferred from the content.
+    label : str or int, optional
+        A table's label column, by name or by position from 0. By default it is the first column
         without a header, and with one the column named label, target, class or y.
-    columns: the columns to give, in this order. Read a test file with the training data's.
-    header: whether a table has one. By default the content decides.
+    columns : sequence, optional
+        The feature columns to return, in this order. Read a test file with the training data's
+        `columns`.
+    header : bool, optional
+        Whether a table has a header. By default that is inferred from the content.
+
+    Returns
+    -------
+    Shard
+        This rank's `X`, `y` and `weight`, and the names of the `columns`.
+
+    Raises
+    ------
+    FileNotFoundError
+        If `path` matches no file.
+    ValueError
+        If there are no rows, a column is not found, or a line is invalid. The message names the
+        first bad line.
+    TypeError
+        If `label` or `columns` is of the wrong type.
+    MismatchError
+        If the ranks see different files, or pass different options.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "flowers.csv")
+    ...     _ = path.write_text("length,class\n1.4,setosa\n4.7,versicolor\n")
+    ...     data = train.read_shard(path, comm)
+    >>> data.columns, comm.allreduce(len(data.y))
+    (['length'], 2)
     """
-    return read(path, or_alone(comm), Request(format, label, columns, header=header))
+    return read(path, comm_or_serial(comm), ReadOptions(format, label, columns, header=header))
 
 
-def _checked(request: Request) -> Request:
-    choice("format", request.format, None, *READERS)
-    choice("header", request.header, None, True, False)
-    label, columns = request.label, request.columns
+def _checked(options: ReadOptions) -> ReadOptions:
+    check_choice("format", options.format, None, *READERS)
+    check_choice("header", options.header, None, True, False)
+    label, columns = options.label, options.columns
     if label is not None and not isinstance(label, str):
         if isinstance(label, bool) or not hasattr(label, "__index__"):
             raise TypeError(f"label={label!r} must be a column's name or position.")
@@ -54,26 +96,27 @@ def _checked(request: Request) -> Request:
         columns = [int(name) if hasattr(name, "__index__") else str(name) for name in columns]
         if len(set(columns)) < len(columns):
             raise ValueError("columns names a column twice.")
-    return request._replace(label=label, columns=columns)
+    return options._replace(label=label, columns=columns)
 
 
-def read(path: Paths, comm: pc.Communicator, request: Request) -> Shard:
-    request, parts = together(comm, lambda: (_checked(request), files.find(path)))
-    columns = request.columns
+def read(path: Paths, comm: pc.Communicator, options: ReadOptions) -> Shard:
+    """Does `read_shard`, with the further options that the command line needs."""
+    options, parts = all_or_raise(comm, lambda: (_checked(options), files.find(path)))
+    columns = options.columns
     text = columns.packed if isinstance(columns, Names) else ascii(columns).encode()
     settings = {
-        "format": request.format,
-        "label": request.label,
-        "header": request.header,
+        "format": options.format,
+        "label": options.label,
+        "header": options.header,
         "columns with checksum": zlib.crc32(text),
     }
-    agree(comm, "read_shard", settings)
+    require_same(comm, "read_shard", settings)
     files.check_same(comm, parts)
     parts = [part for part in parts if part.size]
     if not parts:
         raise ValueError(f"{path} is empty.")
-    kind = request.format or together(comm, lambda: sparse_format(parts, request)) or "csv"
-    shard = READERS[kind](comm, parts, request)
+    kind = options.format or all_or_raise(comm, lambda: sparse_format(parts, options)) or "csv"
+    shard = READERS[kind](comm, parts, options)
     if not comm.allreduce(shard.X.shape[0]):
         raise ValueError(f"{path} has no rows.")
     return shard

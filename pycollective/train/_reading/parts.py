@@ -1,4 +1,4 @@
-"""The files of a data set, each seen as a stream of bytes in which ASCII stands for itself."""
+"""Finds the files of a data set, and reads each as bytes of an ASCII-compatible encoding."""
 
 import codecs
 import contextlib
@@ -11,16 +11,12 @@ from collections.abc import Generator
 from pathlib import Path
 
 import pycollective as pc
+from pycollective.train._base.encoding import wide_encoding
 from pycollective.train._reading.shard import Paths
 
 BLOCK = 1 << 20
 SAMPLE = 1 << 14
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+ENCODING_SAMPLE = 1 << 10
 NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -33,6 +29,8 @@ NOT_TEXT = {
 
 
 class Part:
+    """One file of a data set. It is decompressed, and converted from UTF-16, as it is read."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.size = path, path.stat().st_size
         with open(path, "rb") as file:
@@ -42,13 +40,10 @@ class Part:
             for at in (*range(0, self.size, max(self.size // 64, SAMPLE)), self.size - SAMPLE):
                 file.seek(max(at, 0))
                 self.fingerprint[1] = zlib.crc32(file.read(SAMPLE), self.fingerprint[1])
-        first = next(self._raw(0, 16), b"")
-        self._encoding = next((name for mark, name in MARKS if first.startswith(mark)), None)
-        if not self._encoding and re.match(rb"([^\0]\0){4}|(\0[^\0]){4}", first):
-            self._encoding = "utf-16-le" if first[0] else "utf-16-be"
-        self._skip = 3 * first.startswith(codecs.BOM_UTF8)
-        for pattern, what in () if self._encoding else NOT_TEXT.items():
-            if re.match(pattern, first):
+        first = next(self._raw(0, ENCODING_SAMPLE), b"")
+        self._encoding, self._skip = wide_encoding(first), 3 * first.startswith(codecs.BOM_UTF8)
+        for pattern, what in NOT_TEXT.items():
+            if re.match(pattern, first) and not (self._encoding and what == "binary"):
                 raise ValueError(f"{path} is {what}. Unpack it or save it as text, or as .gz.")
         if not first:
             self.size = 0
@@ -65,7 +60,7 @@ class Part:
             raise ValueError(f"{self.path} is damaged or cut short: {error}") from None
 
     def blocks(self, start: int) -> Generator[bytes, None, None]:
-        """From `start` to the end. Offsets count UTF-8, after any byte-order mark."""
+        """Yields the bytes from `start` on. Offsets count UTF-8, after any byte-order mark."""
         if not self._encoding:
             yield from self._raw(start + self._skip)
             return
@@ -79,7 +74,7 @@ class Part:
             raise ValueError(f"{self.path} starts as {self._encoding}, but {error}") from None
 
     def head(self, most: int = 200) -> list[bytes]:
-        """The first lines, with their ends."""
+        """Returns the first lines, with their line ends."""
         text = b""
         with contextlib.closing(self.blocks(0)) as blocks:
             for block in blocks:
@@ -90,7 +85,7 @@ class Part:
             return (lines[:-1] if next(blocks, None) else lines)[:most]
 
     def line_number(self, offset: int) -> int:
-        """Of the line that starts at `offset`. It reads all before it, so it is for errors."""
+        """Returns the number of the line at `offset`. It reads all before it, which is slow."""
         number, last = 1, b""
         for block in self.blocks(0):
             if offset <= 0:
@@ -102,12 +97,13 @@ class Part:
 
 
 def _natural(path: Path) -> tuple[list[str | int], str]:
+    """A sort key that puts part-2 before part-10."""
     words = re.split(r"([0-9]+)", str(path))
     return [int(word) if i % 2 else word for i, word in enumerate(words)], str(path)
 
 
 def _files(path: Path) -> list[Path]:
-    """Hadoop's and Spark's bookkeeping, such as _SUCCESS and .crc, is left out."""
+    """Expands a folder or a glob, without Hadoop's and Spark's files such as _SUCCESS and .crc."""
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -132,7 +128,7 @@ def find(paths: Paths) -> list[Part]:
 
 
 def check_same(comm: pc.Communicator, parts: list[Part]) -> None:
-    """Names may differ, as between hosts' own copies."""
+    """Raises MismatchError unless all ranks see the same contents. The names may differ."""
     own = [(ascii(str(part.path)), part.fingerprint) for part in parts]
     first = comm.broadcast(own)
     difference = None

@@ -1,4 +1,4 @@
-"""Measures of a classifier over all ranks' rows."""
+"""Classification metrics over all ranks' rows."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
-from pycollective.train._base.agreement import together
-from pycollective.train._base.alone import or_alone
+from pycollective._values.subclasses import require_bare
 from pycollective.train._base.arguments import (
     Floats,
     all_classes,
@@ -15,6 +14,8 @@ from pycollective.train._base.arguments import (
     labels,
     row_weights,
 )
+from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._base.serial import comm_or_serial
 
 SAMPLES = 64  # of each rank's scores, from which the ranks' ranges are chosen
 
@@ -25,7 +26,7 @@ def _check_lengths(y: NDArray[Any], name: str, other: NDArray[Any]) -> None:
 
 
 def _tally(scores: Floats, negative: Floats, positive: Floats) -> Floats:
-    """A row for each distinct score, in order: the score, and its weight in each class."""
+    """Returns a row for each distinct score, in order: the score, and its weight in each class."""
     distinct, places = np.unique(scores, return_inverse=True)
     sums = [np.bincount(places, weights, len(distinct)) for weights in (negative, positive)]
     return np.column_stack([distinct, *sums])
@@ -38,21 +39,56 @@ def roc_auc(
     *,
     sample_weight: ArrayLike | None = None,
 ) -> float:
-    """The exact area under the ROC curve, a tie counting half. Collective.
+    """Return the exact area under the ROC curve of the rows of all ranks.
 
-    `y` has two classes, and a high `score` stands for the greater one. The distinct scores are
-    sample-sorted, so that each rank handles one range of them.
+    Collective. A tie counts half. The distinct scores are sample-sorted, so that each rank handles
+    one range of them.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_samples,)
+        The true labels of this rank's rows, as numbers or text. All ranks' labels must make two
+        classes.
+    score : array-like of shape (n_samples,)
+        Scores that are high for the greater of the two classes.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    sample_weight : array-like of shape (n_samples,), optional
+        A weight of 0 or more for each of this rank's rows. The default is 1.
+
+    Returns
+    -------
+    float
+        The area, the same on every rank.
+
+    Raises
+    ------
+    ValueError
+        If there are not two classes of positive weight, a score is NaN, or the shapes differ.
+    TypeError
+        If an array has units, a mask or other meaning that its bare numbers would lose.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> own = comm.shard(4)
+    >>> train.roc_auc([0, 0, 1, 1][own], [0.1, 0.4, 0.35, 0.8][own], comm)
+    0.75
     """
-    ranks = or_alone(comm)
+    ranks = comm_or_serial(comm)
 
     def check() -> tuple[NDArray[Any], Floats, Floats]:
+        for array in (y, score, sample_weight):
+            require_bare(array, "roc_auc")
         truth, scores = labels("y", y), np.asarray(score, np.float64)
         _check_lengths(truth, "score", scores)
         if np.isnan(scores).any():
             raise ValueError("score holds NaN.")
         return truth, scores, row_weights(sample_weight, len(truth))
 
-    truth, scores, weights = together(ranks, check)
+    truth, scores, weights = all_or_raise(ranks, check)
     classes = all_classes(ranks, truth)
     if len(classes) != 2:
         raise ValueError(f"roc_auc needs two classes, but all ranks' y hold {len(classes)}.")
@@ -79,21 +115,55 @@ def confusion_matrix(
     *,
     sample_weight: ArrayLike | None = None,
 ) -> NDArray[Any]:
-    """Entry [i, j] counts the rows of class i that were predicted as j. Collective.
+    """Count the rows of all ranks by their true class and their predicted class.
 
-    The classes are those in `y` or `predicted` on any rank, sorted. The counts are integers, or
-    floats where there are weights.
+    Collective. The classes are those in `y` or `predicted` on any rank, sorted.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_samples,)
+        The true labels of this rank's rows, as numbers or text.
+    predicted : array-like of shape (n_samples,)
+        Their predicted labels.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    sample_weight : array-like of shape (n_samples,), optional
+        A weight of 0 or more for each of this rank's rows. The default is 1.
+
+    Returns
+    -------
+    ndarray of shape (n_classes, n_classes)
+        Entry [i, j] counts the rows of class i that were predicted as j. The counts are integers,
+        or floats if there are weights.
+
+    Raises
+    ------
+    ValueError
+        If labels are fractions or missing, text is mixed with numbers, or the shapes differ.
+    TypeError
+        If an array has units, a mask or other meaning that its bare numbers would lose.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> own = comm.shard(4)
+    >>> train.confusion_matrix([0, 0, 1, 1][own], [0, 1, 1, 1][own], comm).tolist()
+    [[1, 1], [0, 2]]
     """
-    ranks = or_alone(comm)
+    ranks = comm_or_serial(comm)
 
     def check() -> tuple[NDArray[Any], NDArray[Any], Floats]:
+        for array in (y, predicted, sample_weight):
+            require_bare(array, "confusion_matrix")
         truth, guess = labels("y", y), labels("predicted", predicted)
         _check_lengths(truth, "predicted", guess)
         if any(a.dtype.kind == "f" and (a != np.floor(a)).any() for a in (truth, guess)):
             raise ValueError("confusion_matrix takes classes, but was given continuous values.")
         return truth, guess, row_weights(sample_weight, len(truth))
 
-    truth, guess, weights = together(ranks, check)
+    truth, guess, weights = all_or_raise(ranks, check)
     classes = all_classes(ranks, truth, guess)
     count = len(classes)
     cells = class_numbers(classes, truth) * count + class_numbers(classes, guess)

@@ -1,18 +1,20 @@
-"""Exact quantiles, by searching the 64 bits of the answer from the top.
+"""Exact quantiles, by radix selection on the 64 bits of the values.
 
 Each rank sorts its own values. A round then counts, over all ranks, the weight at or below 15
 candidates for each quantile, which settles 4 bits. So the traffic does not grow with the rows.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
+from pycollective._values.subclasses import as_bare_array, require_bare
 from pycollective.train._base.arguments import Floats, row_weights
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.serial import comm_or_serial
 
 BITS = 4
 SIGN = np.uint64(1 << 63)
@@ -20,7 +22,7 @@ Keys = NDArray[np.uint64]
 
 
 def _keys(values: Floats) -> Keys:
-    """Integers in the same order as the floats."""
+    """Maps floats to integers that sort in the same order."""
     bits = values.view(np.uint64)
     return np.where(bits & SIGN, ~bits, bits | SIGN)
 
@@ -30,7 +32,7 @@ def _values(keys: Keys) -> Floats:
 
 
 def _select(comm: pc.Communicator, columns: Floats, weights: Floats, targets: Floats) -> Floats:
-    """For each column and target, the least value at or below which the weight reaches it."""
+    """For each column and target, finds the least value whose cumulative weight reaches it."""
     tables = []
     for column in columns:
         order = np.argsort(column)
@@ -51,6 +53,22 @@ def _select(comm: pc.Communicator, columns: Floats, weights: Floats, targets: Fl
     return _values(comm.allreduce(nearest, "max"))
 
 
+@overload
+def quantiles(
+    x: ArrayLike,
+    q: Sequence[float],
+    comm: pc.Communicator | None,
+    *,
+    sample_weight: ArrayLike | None = None,
+) -> Floats: ...
+@overload
+def quantiles(
+    x: ArrayLike,
+    q: ArrayLike,
+    comm: pc.Communicator | None,
+    *,
+    sample_weight: ArrayLike | None = None,
+) -> Any: ...
 def quantiles(
     x: ArrayLike,
     q: ArrayLike,
@@ -58,15 +76,51 @@ def quantiles(
     *,
     sample_weight: ArrayLike | None = None,
 ) -> Any:
-    """The quantiles `q`, from 0 to 1, of all ranks' rows; of each column if `x` is 2-d. Collective.
+    """Return exact quantiles of the rows of all ranks.
 
-    The error is zero: this is np.quantile(x, q, axis=0) of the rows together, as float64. With
-    weights it is NumPy's method="inverted_cdf", but for rounding in the sums of the weights.
+    Collective. The result is `np.quantile(x, q, axis=0)` of all the rows, which stay on their
+    ranks. With weights it is that of NumPy's method="inverted_cdf", but for rounding in the sums of
+    the weights.
+
+    Parameters
+    ----------
+    x : array-like of shape (n_samples,) or (n_samples, n_columns)
+        This rank's rows. There may be none.
+    q : float or array-like
+        The levels, from 0 to 1.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    sample_weight : array-like of shape (n_samples,), optional
+        A weight of 0 or more for each of this rank's rows. The default is 1.
+
+    Returns
+    -------
+    float or ndarray
+        The quantiles in float64, of shape `np.shape(q) + x.shape[1:]`. They are the same on every
+        rank.
+
+    Raises
+    ------
+    ValueError
+        If `x` holds NaN, `q` is out of range, or no rank has a row of positive weight.
+    TypeError
+        If an array has units, a mask or other meaning that its bare numbers would lose.
+    MismatchError
+        If the ranks differ in `q` or in their number of columns.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> train.quantiles([1, 2, 3, 4, 5][comm.shard(5)], [0.25, 0.5], comm).tolist()
+    [2.0, 3.0]
     """
-    ranks = or_alone(comm)
+    ranks = comm_or_serial(comm)
 
     def check() -> tuple[Floats, Floats, Floats]:
-        values, levels = np.asarray(x, np.float64), np.asarray(q, np.float64)
+        values, levels = (np.asarray(as_bare_array(a, "quantiles"), np.float64) for a in (x, q))
+        require_bare(sample_weight, "quantiles")
         if values.ndim not in (1, 2):
             raise ValueError(f"x must have one or two dimensions, not shape {values.shape}.")
         if np.isnan(values).any():
@@ -75,8 +129,8 @@ def quantiles(
             raise ValueError(f"q={q!r} must be from 0 to 1.")
         return values, levels, row_weights(sample_weight, len(values))
 
-    values, levels, weights = together(ranks, check)
-    agree(ranks, "quantiles", {"q": levels.tolist(), "x.shape[1:]": values.shape[1:]})
+    values, levels, weights = all_or_raise(ranks, check)
+    require_same(ranks, "quantiles", {"q": levels.tolist(), "x.shape[1:]": values.shape[1:]})
     total, weighted = ranks.allreduce((float(weights.sum()), int(sample_weight is not None)))
     if not total:
         raise ValueError("There are no rows on any rank, or all have zero weight.")

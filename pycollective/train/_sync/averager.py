@@ -1,17 +1,17 @@
-"""Local SGD: each rank trains alone for a while, and then all take the mean of their parameters.
+"""Local SGD: each rank takes some steps by itself, and then all average their parameters.
 
-What travels is each rank's change since the last round, so that lossy compression rounds the small
-change and not the large value. Treating the mean change as a gradient for an outer optimiser with
-Nesterov momentum gives DiLoCo (Douillard and others, 2023).
+Ranks send their change since the last round, so that lossy compression rounds the small change and
+not the large value. Treating the mean change as a gradient for an outer optimiser with Nesterov
+momentum gives DiLoCo (Douillard and others, 2023).
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import pycollective as pc
-from pycollective.train._base.agreement import agree, together
-from pycollective.train._base.alone import or_alone
-from pycollective.train._base.arguments import choice, on_host, real, whole
+from pycollective.train._base.arguments import check_choice, check_integer, check_real, on_host
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._sync.parameters import Parameters
 
 # A warm-up from a rate of 0, or gradients that accumulate, change nothing for some steps.
@@ -23,20 +23,51 @@ IN_PLACE = (
 
 
 class ParameterAverager:
-    """Averages a list of float arrays in place, weighting each rank by the samples it has seen.
+    """Averages the ranks' parameters in place during your own training loop, as in local SGD.
 
-    They may be NumPy's, CuPy's, or a torch model's `parameters()`.
+    Creating one is collective, and gives every rank rank 0's values. Call `step` after each local
+    update, which must change the arrays in place, and `finish` when this rank's data ends. Each
+    rank is weighted by the samples that it has seen. Ranks may take different numbers of steps, if
+    the loop makes no other collective call.
 
-    Making one is collective, and gives every rank rank 0's values. Call `step` after each local
-    update, which must change the arrays in place, and `finish` when this rank's data ends. Ranks
-    may take different numbers of steps, if the loop makes no other collective call. If no rank's
-    steps have changed any array by `finish`, or after 100 steps a rank, every rank raises
-    ValueError.
+    Parameters
+    ----------
+    params : iterable of arrays
+        NumPy, CuPy or torch arrays of floats, such as a torch model's `parameters()`.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    every : int, default=1
+        The number of steps between two averagings.
+    compress : {None, "lz4", "float16", "bfloat16"}, default=None
+        How to compress what the ranks send, as in `Communicator.allreduce`.
+    outer_lr : float, default=1.0
+        The learning rate of the outer step along the mean change. DiLoCo uses 0.7.
+    outer_momentum : float, default=0.0
+        The Nesterov momentum of that step. DiLoCo uses 0.9. The defaults give the plain mean.
 
-    every: the steps between two averagings.
-    compress: as for `allreduce`.
-    outer_lr, outer_momentum: of the Nesterov step along the mean change. The defaults give the
-        plain mean; DiLoCo has 0.7 and 0.9.
+    Raises
+    ------
+    TypeError
+        If `params` holds anything but dense arrays of floats, or an array with units or a mask.
+    ValueError
+        If `params` is empty, an array is read-only, or an option is invalid.
+    MismatchError
+        If the ranks differ in the arrays' shapes or dtypes, in `compress`, or in the outer step.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> w = np.zeros(2)
+    >>> averager = train.ParameterAverager([w], comm, every=10)
+    >>> for _ in range(100):
+    ...     w -= 0.5 * (w - [1, 2])
+    ...     averager.step()
+    >>> averager.finish()
+    >>> w.round(6).tolist()
+    [1.0, 2.0]
     """
 
     __module__ = "pycollective.train"
@@ -48,52 +79,99 @@ class ParameterAverager:
         comm: pc.Communicator | None,
         *,
         every: int = 1,
-        compress: str | None = None,
+        compress: Literal["lz4", "float16", "bfloat16"] | None = None,
         outer_lr: float = 1.0,
         outer_momentum: float = 0.0,
     ) -> None:
         def check() -> Parameters:
-            self._every = whole("every", every, 1)
-            self._rate = real("outer_lr", outer_lr, positive=True)
-            self._momentum = real("outer_momentum", outer_momentum, 1)
-            choice("compress", compress, None, "lz4", "float16", "bfloat16")
+            self._every = check_integer("every", every, 1)
+            self._rate = check_real("outer_lr", outer_lr, positive=True)
+            self._momentum = check_real("outer_momentum", outer_momentum, 1)
+            check_choice("compress", compress, None, "lz4", "float16", "bfloat16")
             return Parameters(params)
 
-        self._comm, self._compress = or_alone(comm), compress
-        self._params = together(self._comm, check)
+        self._comm, self._compress = comm_or_serial(comm), compress
+        self._params = all_or_raise(self._comm, check)
         settings = {
             "outer_lr": self._rate,
             "outer_momentum": self._momentum,
             "compress": compress,
             **self._params.description,
         }
-        agree(self._comm, "ParameterAverager", settings)
+        require_same(self._comm, "ParameterAverager", settings)
 
         with self._params.device:
             self._change = self._params.zeros()
             self._velocity = self._params.zeros() if self._momentum else 0
             self._agreed = self._comm.broadcast(self._params.read(self._params.zeros()))
             self._params.write(self._agreed)
-        self._params.watch()
+        self._params.track_references()
         self._steps, self._samples, self._idle_steps = 0, 0.0, 0
 
     def step(self, samples: float = 1) -> None:
-        """Counts one local update, made from `samples` rows. Every `every`-th call averages."""
-        self._samples += real("samples", samples)
+        """Count one local update, and average the arrays if `every` updates have been made.
+
+        A call that averages waits for the other ranks' `step` or `finish`.
+
+        Parameters
+        ----------
+        samples : float, default=1
+            The number of rows that the update was made from.
+
+        Raises
+        ------
+        ValueError
+            On every rank, if the steps do not update the arrays in place: if a rank has dropped
+            one, as `w = w - step` does, or no rank has changed any after 100 steps a rank. Also if
+            `samples` is negative.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pycollective import train
+        >>> w = np.zeros(2)
+        >>> averager = train.ParameterAverager([w], None, outer_lr=0.5)
+        >>> w += 1
+        >>> averager.step(samples=32)
+        >>> w.tolist()
+        [0.5, 0.5]
+        """
+        self._samples += check_real("samples", samples)
         self._steps += 1
         if self._steps == self._every:
             with self._params.device:
                 self._average(working=True)
 
     def finish(self) -> None:
-        """Takes part in the others' rounds until all have finished. Then every rank holds the same
-        parameters, and stepping may begin again, as for another epoch."""
+        """Take part in the other ranks' averaging until all have finished.
+
+        Collective. Every rank then holds the same parameters, and stepping may begin again, as for
+        another epoch.
+
+        Raises
+        ------
+        ValueError
+            On every rank, if the steps do not update the arrays in place: if a rank has dropped
+            one, as `w = w - step` does, or no rank has changed any in all its steps.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pycollective import train
+        >>> w = np.zeros(2)
+        >>> averager = train.ParameterAverager([w], None, every=10)
+        >>> w += 1
+        >>> averager.step()
+        >>> averager.finish()
+        >>> w.tolist()
+        [1.0, 1.0]
+        """
         with self._params.device:
             while self._average(working=False):
                 pass
 
     def _average(self, working: bool) -> bool:
-        """One round. Returns whether any rank is still working."""
+        """Does one round of averaging. Returns whether any rank is still stepping."""
         change = self._params.read(self._change)
         change -= self._agreed
         steps = self._steps if self._samples else 0
@@ -101,7 +179,7 @@ class ParameterAverager:
         abandoned = self._params.abandoned() if steps else []
         change *= self._samples
         counts = int(working), steps, int(changed), len(abandoned)
-        change, samples, workers, steps, changers, losses = self._comm.allreduce(
+        change, samples, workers, steps, changed_ranks, losses = self._comm.allreduce(
             (change, self._samples, *counts), compress=self._compress
         )
         self._steps, self._samples = 0, 0.0
@@ -120,14 +198,14 @@ class ParameterAverager:
             raise ValueError(
                 f"ParameterAverager: rank {rank} no longer holds params[{lost[0]}]. {IN_PLACE}"
             )
-        self._changed = bool(changers)
-        self._idle_steps = 0 if changers else self._idle_steps + steps
+        self._changed = bool(changed_ranks)
+        self._idle_steps = 0 if changed_ranks else self._idle_steps + steps
         if self._idle_steps >= (IDLE_STEPS * self._comm.size if workers else 1):
             raise ValueError(f"ParameterAverager: no step has changed any of params. {IN_PLACE}")
         return bool(workers)
 
 
 class SolverAverager(ParameterAverager):
-    """For our own solvers, which update in place, and whose start may be the optimum."""
+    """An averager that allows unchanged arrays, since an estimator may start at its optimum."""
 
     _changed = True

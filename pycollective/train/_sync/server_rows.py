@@ -1,4 +1,4 @@
-"""The indices and deltas that a ParameterServer is given: their checks, and who owns which."""
+"""Checks the indices and deltas that a ParameterServer is given, and groups them by owner."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
+from pycollective._values.subclasses import as_bare_array, require_bare
 from pycollective.train._sync.server_shard import Rows
 
 
 class Part(NamedTuple):
-    """What one owner has of a call's rows."""
+    """The rows of a pull or a push that one rank owns."""
 
     owner: int
     rows: Rows
@@ -19,7 +20,11 @@ class Part(NamedTuple):
 
 
 def as_array(x: Any) -> NDArray[Any]:
-    return np.asarray(x.detach() if hasattr(x, "detach") else x)
+    """Converts to a NumPy array. Refuses an array with units, a mask or the like."""
+    if hasattr(x, "detach"):
+        require_bare(x, "A ParameterServer")
+        x = x.detach()
+    return as_bare_array(x, "A ParameterServer")
 
 
 def _what(x: Any, array: NDArray[Any]) -> str:
@@ -60,12 +65,12 @@ def _checked_rows(indices: Any, count: int) -> NDArray[Any]:
 
 
 class Ownership:
-    """Making one is collective."""
+    """Which rank owns which rows. Creating one is collective."""
 
     def __init__(self, shape: tuple[int, ...], comm: pc.Communicator) -> None:
         self._shape = shape
         self._starts = [0, *comm.allgather(comm.shard(shape[0]).stop)]
-        # Our own shard is last, so that the others work meanwhile. None is every rank's first.
+        # Our own shard is last, so that the others work meanwhile. Each rank starts elsewhere.
         self.owners = [(comm.rank + step) % comm.size for step in range(1, comm.size + 1)]
         self._all_rows = [
             Part(owner, None, slice(*self._starts[owner : owner + 2]))
@@ -74,7 +79,7 @@ class Ownership:
         ]
 
     def divide(self, indices: Any) -> tuple[tuple[int, ...], NDArray[np.intp] | None, list[Part]]:
-        """The shape of parameters[indices], the order that sorts them by owner, and the parts."""
+        """Returns the shape of parameters[indices], their order by owner, and the parts."""
         if indices is None:
             return self._shape, None, self._all_rows
         given, size = _checked_rows(indices, self._shape[0]), len(self.owners)
