@@ -1,9 +1,18 @@
 """Collective communication for Python, over shared memory, TCP or MPI.
 
-import pycollective as pc
+`init` returns a `Communicator`, whose methods combine and move arrays, dicts and other values
+between the ranks of a job. Start a script on two ranks with `pycollective run -n 2 script.py`, or
+with mpirun, srun or torchrun. `run` starts the ranks from Python.
 
-comm = pc.init()
-total = comm.allreduce(x)
+Examples
+--------
+On rank 0 of 2 ranks:
+
+>>> import numpy as np
+>>> import pycollective as pc
+>>> comm = pc.init()
+>>> comm.allreduce(np.ones(3))
+array([2., 2., 2.])
 """
 
 from pycollective._comm.communicator import Communicator

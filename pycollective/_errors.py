@@ -10,7 +10,32 @@ T = TypeVar("T")
 
 
 class CollectiveError(RuntimeError):
-    """The ranks could not complete a call together. `ranks` are those that the message names."""
+    """The ranks could not complete a call together.
+
+    It is the base of `MismatchError`, `PeerError` and `CollectiveTimeout`. Every rank raises, in
+    the same call or in its next one. After that, the communicator can only be shrunk or closed.
+
+    Parameters
+    ----------
+    message : str
+        What went wrong.
+    ranks : iterable of int
+        The ranks that the message names.
+
+    Attributes
+    ----------
+    ranks : list of int
+        Those ranks, sorted.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> try:
+    ...     pc.run(lambda comm: comm.broadcast("x", root=comm.rank), nprocs=2)
+    ... except pc.CollectiveError as error:
+    ...     print(type(error).__name__, error.ranks)
+    MismatchError [0, 1]
+    """
 
     __module__ = "pycollective"
 
@@ -20,19 +45,90 @@ class CollectiveError(RuntimeError):
 
 
 class MismatchError(CollectiveError):
-    """Ranks disagree on the collective, op, root, dtype, shape, algorithm or compression."""
+    """Two ranks made different calls.
+
+    They differ in the collective, op, root, dtype, shape, kind of value, algorithm or compression.
+    The message shows both calls.
+
+    Parameters
+    ----------
+    message : str
+        What went wrong.
+    ranks : iterable of int
+        The ranks whose calls differ.
+
+    Attributes
+    ----------
+    ranks : list of int
+        Those ranks, sorted.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> try:
+    ...     pc.run(lambda comm: comm.allreduce(1, "max" if comm.rank else "sum"), nprocs=2)
+    ... except pc.MismatchError as error:
+    ...     print(error.ranks)
+    [0, 1]
+    """
 
     __module__ = "pycollective"
 
 
 class PeerError(CollectiveError):
-    """The ranks in `ranks` died, were cut off, failed, or left without making a call."""
+    """Another rank died, became unreachable, raised an exception, or left without making a call.
+
+    The other ranks can go on without it by calling `Communicator.shrink`.
+
+    Parameters
+    ----------
+    message : str
+        What went wrong.
+    ranks : iterable of int
+        The ranks that failed.
+
+    Attributes
+    ----------
+    ranks : list of int
+        Those ranks, sorted.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> try:
+    ...     pc.run(lambda comm: comm.recv(1) if comm.rank == 0 else None, nprocs=2)
+    ... except pc.PeerError as error:
+    ...     print(error.ranks)
+    [1]
+    """
 
     __module__ = "pycollective"
 
 
 class CollectiveTimeout(CollectiveError):
-    """`timeout` or `join_timeout` ran out before the ranks in `ranks` arrived."""
+    """A call waited longer than `timeout`, or a join longer than `join_timeout`.
+
+    Parameters
+    ----------
+    message : str
+        What went wrong.
+    ranks : iterable of int
+        The ranks that had not arrived.
+
+    Attributes
+    ----------
+    ranks : list of int
+        Those ranks, sorted.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> try:
+    ...     pc.connect("127.0.0.1:29400", size=2, rank=0, token="a secret", join_timeout=0.1)
+    ... except pc.CollectiveTimeout as error:
+    ...     print(error.ranks)
+    [1]
+    """
 
     __module__ = "pycollective"
 
@@ -44,7 +140,7 @@ class OutMismatchError(MismatchError, ValueError):
 class Blame(enum.IntEnum):
     """How likely it is that a rank's failure is what made a job fail, from most to least."""
 
-    LOST = 0  # its process went away without a word
+    LOST = 0  # its process ended without reporting an error
     RAISED = 1
     SECONDARY = 2  # it raised because another rank had failed
     KILLED = 3  # by the launcher, because another rank had failed
@@ -60,14 +156,14 @@ class Blame(enum.IntEnum):
 
 
 def root_cause(failures: Iterable[tuple[Blame, float, T]]) -> T | None:
-    """The failure to report, of (blame, time, failure): the earliest of the most to blame."""
+    """Picks the failure to report from (blame, time, failure): by blame, and then by time."""
     first = min(failures, key=lambda failure: failure[:2], default=None)
     return None if first is None else first[2]
 
 
 @contextlib.contextmanager
 def writing(name: object) -> Iterator[None]:
-    """Names the file in the error of a full disk, which the system leaves without one."""
+    """Adds the file's name to the OSError of a full disk, which otherwise has none."""
     try:
         yield
     except OSError as error:

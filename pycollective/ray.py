@@ -1,8 +1,6 @@
-"""Jobs on Ray: each rank is an actor in one placement group.
+"""Runs a job on Ray, with each rank as an actor in one placement group.
 
-from pycollective import ray
-
-totals = ray.run(lambda comm: comm.allreduce(comm.rank), nprocs=4)
+`run` starts the ranks. pycollective must be installed on every node.
 """
 
 import contextlib
@@ -16,6 +14,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
+from pycollective._comm.annotations import Transport
 from pycollective._errors import CollectiveError, CollectiveTimeout
 from pycollective._launch import task
 from pycollective._launch.task import Outcome
@@ -40,24 +39,62 @@ def run(
     args: Sequence[Any] = (),
     *,
     resources: Mapping[str, float] | None = None,
-    transport: str = "auto",
+    transport: Transport = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
 ) -> list[T]:
-    """Calls fn(comm, *args) in `nprocs` new Ray actors, and returns the results in rank order. If a
-    rank fails, this raises its exception.
+    """Calls `fn(comm, *args)` in several new Ray actors, and returns their results.
 
-    resources: what each rank holds, such as {"CPU": 4, "GPU": 1}. It has one CPU unless that is
-        given. The other keywords are `pc.init`'s.
+    Parameters
+    ----------
+    fn : callable
+        The function to call. Its first argument is the rank's `Communicator`. It is sent by
+        cloudpickle, so it may be a lambda, a closure or a function from a notebook.
+    nprocs : int
+        The number of ranks. They are packed onto as few nodes as will hold them.
+    args : tuple, optional
+        Further arguments for `fn`. Each rank gets its own copy. An `ObjectRef` stays a reference,
+        so that a rank can fetch only its own shard.
+    resources : dict, optional
+        What each rank reserves, such as `{"CPU": 4, "GPU": 1}`. "CPU" is 1 unless it is given.
+    transport, timeout, join_timeout, silence_timeout, allow_pickle
+        The job's settings, as in `pycollective.init`.
+
+    Returns
+    -------
+    list
+        What `fn` returned on each rank, in rank order.
+
+    Raises
+    ------
+    TypeError
+        If an argument has the wrong type, or `fn`, `args` or a result cannot be pickled.
+    RuntimeError
+        If Ray is not running.
+    CollectiveError
+        If Ray's nodes have too few resources, or other work holds them for too long.
+    PeerError
+        If a worker dies.
+    Exception
+        The exception of the first rank to fail, with that rank's traceback as its cause.
+
+    Examples
+    --------
+    >>> import ray
+    >>> import pycollective.ray
+    >>> context = ray.init(num_cpus=2)
+    >>> pycollective.ray.run(lambda comm, x: comm.allreduce(x), nprocs=2, args=(21,))
+    [42, 42]
+    >>> ray.shutdown()
     """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
     task.check(fn, args, settings)
     size, bundle = task.size_of(nprocs), _bundle(resources)
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running. Call ray.init() first.")
-    order = ray.put(_pack(fn, args))
+    packed = ray.put(_pack(fn, args))
     if (slots := _slots(bundle)) < size:
         raise CollectiveError(
             f"The job needs {size} slots of {bundle} at once, but Ray's nodes have {slots}. Lower "
@@ -67,14 +104,14 @@ def run(
     with contextlib.ExitStack() as stack:
         group = ray.util.placement_group([bundle] * size, strategy="PACK")
         stack.callback(ray.util.remove_placement_group, group)  # which kills its actors
-        seconds = driver.patience(join_timeout, settings)
+        seconds = driver.slot_timeout(join_timeout, settings)
         if not group.wait(math.ceil(min(seconds, _LONGEST_WAIT))):
             raise driver.busy(size, f"slots of {bundle}", seconds)
         actors = [_start(group, rank, bundle, settings) for rank in range(size)]
         join_info = actors[0].listen.remote(_hosts(group))
         if not ray.wait([join_info], timeout=min(settings.join_timeout, _LONGEST_WAIT))[0]:
             raise CollectiveTimeout("Ray had not started rank 0 when join_timeout ran out.", [0])
-        calls = [actor.work.remote(join_info, order) for actor in actors]
+        calls = [actor.work.remote(join_info, packed) for actor in actors]
         return driver.supervise([call.future() for call in calls], _explain)
 
 
@@ -124,8 +161,11 @@ def _explain(rank: int, error: BaseException) -> BaseException:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Ray's own way would give the ranks read-only arrays. References to its objects and actors
-    travel beside the pickle, where it can count them; inside, they would be kept for ever."""
+    """Pickles `fn` and `args`, since Ray's own serializer would give the ranks read-only arrays.
+
+    References to Ray's objects and actors are kept out of the pickle, so that Ray can count them.
+    Inside a pickle, Ray would keep them alive for ever.
+    """
 
     handles: list[Any]
 
@@ -164,8 +204,8 @@ class _Rank:
     def listen(self, hosts: list[str]) -> JoinInfo:
         return self._worker_rank.listen(hosts)
 
-    def work(self, join_info: JoinInfo, order: tuple[bytes, list[Any]]) -> Outcome:
-        return self._worker_rank.work(lambda: join_info, _Unpickler(*order).load)
+    def work(self, join_info: JoinInfo, packed: tuple[bytes, list[Any]]) -> Outcome:
+        return self._worker_rank.work(lambda: join_info, _Unpickler(*packed).load)
 
 
 _ACTOR = ray.remote(max_restarts=0, max_task_retries=0)(_Rank)

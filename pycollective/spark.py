@@ -1,8 +1,7 @@
-"""Jobs on Spark: each rank is a task of one barrier stage.
+"""Runs a job on Spark, with each rank as a task of one barrier stage.
 
-from pycollective import spark
-
-totals = spark.map_shards(lambda comm, rows: comm.allreduce(sum(rows)), rdd)
+`run` starts a given number of ranks, and `map_shards` one for each partition of an RDD or a
+DataFrame. pycollective must be installed on the driver and on every executor.
 """
 
 import contextlib
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
 from pycollective._bootstrap.supervisor_link import GRACE_SECONDS
+from pycollective._comm.annotations import Transport
 from pycollective._errors import CollectiveError
 from pycollective._launch import task
 from pycollective._launch.task import Outcome
@@ -41,20 +41,58 @@ def run(
     nprocs: int,
     args: Sequence[Any] = (),
     *,
-    transport: str = "auto",
+    transport: Transport = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
 ) -> list[T]:
-    """Calls fn(comm, *args) in `nprocs` tasks of the active Spark session, and returns the results
-    in rank order. If a rank fails, this raises its exception. The keywords are `pc.init`'s."""
+    """Calls `fn(comm, *args)` in several tasks of the Spark session, and returns their results.
+
+    Parameters
+    ----------
+    fn : callable
+        The function to call. Its first argument is the rank's `Communicator`. It is sent by
+        cloudpickle, so it may be a lambda, a closure or a function from a notebook.
+    nprocs : int
+        The number of ranks. Each needs a task slot at the same time.
+    args : tuple, optional
+        Further arguments for `fn`. Each rank gets its own copy.
+    transport, timeout, join_timeout, silence_timeout, allow_pickle
+        The job's settings, as in `pycollective.init`.
+
+    Returns
+    -------
+    list
+        What `fn` returned on each rank, in rank order.
+
+    Raises
+    ------
+    TypeError
+        If an argument has the wrong type, or `fn`, `args` or a result cannot be pickled.
+    RuntimeError
+        If no Spark session is running.
+    CollectiveError
+        If Spark has too few task slots, or other work holds them for too long.
+    PeerError
+        If a worker dies.
+    Exception
+        The exception of the first rank to fail, with that rank's traceback as its cause.
+
+    Examples
+    --------
+    >>> from pyspark.sql import SparkSession
+    >>> import pycollective.spark
+    >>> spark = SparkSession.builder.getOrCreate()
+    >>> pycollective.spark.run(lambda comm, x: comm.allreduce(x), nprocs=2, args=(21,))
+    [42, 42]
+    """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
     task.check(fn, args, settings)
     size, context = task.size_of(nprocs), _context()
     stage = _Stage(context, driver.pack(fn, args), settings)
     rdd = context.parallelize(range(size), size).barrier().mapPartitions(lambda _: [stage.work()])
-    return _collect(rdd, stage, driver.patience(join_timeout, settings), "Lower nprocs")
+    return _collect(rdd, stage, driver.slot_timeout(join_timeout, settings), "Lower nprocs")
 
 
 def map_shards(
@@ -62,14 +100,56 @@ def map_shards(
     data: Any,
     args: Sequence[Any] = (),
     *,
-    transport: str = "auto",
+    transport: Transport = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
 ) -> list[T]:
-    """Calls fn(comm, partition, *args) on each partition of `data`, all at once, and returns the
-    results in order. An RDD's partition is a list, and a DataFrame's a pandas DataFrame."""
+    """Calls `fn(comm, partition, *args)` on all partitions of `data` at once, each as a rank.
+
+    Parameters
+    ----------
+    fn : callable
+        The function to call. Its first argument is the rank's `Communicator`. It is sent by
+        cloudpickle, so it may be a lambda, a closure or a function from a notebook.
+    data : pyspark.RDD or pyspark.sql.DataFrame
+        The rows. `fn` gets an RDD's partition as a list, and a DataFrame's as a pandas DataFrame.
+        Each partition needs a task slot at the same time.
+    args : tuple, optional
+        Further arguments for `fn`. Each rank gets its own copy.
+    transport, timeout, join_timeout, silence_timeout, allow_pickle
+        The job's settings, as in `pycollective.init`.
+
+    Returns
+    -------
+    list
+        What `fn` returned on each rank, in rank order.
+
+    Raises
+    ------
+    TypeError
+        If an argument has the wrong type, or `fn`, `args` or a result cannot be pickled.
+    ValueError
+        If `data` has no partitions, or comes straight from `union` or `coalesce`.
+    RuntimeError
+        If no Spark session is running.
+    CollectiveError
+        If Spark has too few task slots, or other work holds them for too long.
+    PeerError
+        If a worker dies.
+    Exception
+        The exception of the first rank to fail, with that rank's traceback as its cause.
+
+    Examples
+    --------
+    >>> from pyspark.sql import SparkSession
+    >>> import pycollective.spark
+    >>> spark = SparkSession.builder.getOrCreate()
+    >>> rdd = spark.sparkContext.parallelize(range(100), 2)
+    >>> pycollective.spark.map_shards(lambda comm, rows: comm.allreduce(sum(rows)), rdd)
+    [4950, 4950]
+    """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
     task.check(fn, args, settings)
     if not isinstance(data, pyspark.RDD | pyspark.sql.DataFrame):
@@ -80,7 +160,7 @@ def map_shards(
     else:
         rdd = _map_frames(data, stage)
     advice = "Each partition is a rank, so call repartition() on the data"
-    return _collect(rdd, stage, driver.patience(join_timeout, settings), advice)
+    return _collect(rdd, stage, driver.slot_timeout(join_timeout, settings), advice)
 
 
 def _context() -> Any:
@@ -93,18 +173,21 @@ def _context() -> Any:
 
 
 class _Stage:
-    """What goes to the tasks. A task does not raise, since only text would reach the driver. It
-    adds its failure to an accumulator, which arrives while other tasks may still be running."""
+    """The object that is sent to every task, and runs its rank.
 
-    def __init__(self, context: Any, order: bytes, settings: Settings) -> None:
-        self._order, self._settings = order, settings
+    A task does not raise, since only the error's text would reach the driver. It adds its failure
+    to an accumulator, which the driver sees while other tasks may still be running.
+    """
+
+    def __init__(self, context: Any, pickled: bytes, settings: Settings) -> None:
+        self._pickled, self._settings = pickled, settings
         self.failures = context.accumulator((), pyspark.accumulators.AddingAccumulatorParam(()))
 
     def work(self, read: Callable[[], Any] | None = None) -> tuple[bytes]:
         barrier = pyspark.BarrierTaskContext.get()
         worker_rank = WorkerRank(barrier.partitionId(), self._settings)
 
-        def meet() -> JoinInfo:
+        def get_join_info() -> JoinInfo:
             if barrier.attemptNumber():
                 raise CollectiveError(
                     f"Spark ran rank {worker_rank.rank} again, but it cannot rejoin."
@@ -114,10 +197,10 @@ class _Stage:
             return JoinInfo(**json.loads(next(filter(None, barrier.allGather(encoded)))))
 
         def load() -> tuple[Callable[..., Any], Sequence[Any]]:
-            fn, args = pickle.loads(self._order)
+            fn, args = pickle.loads(self._pickled)
             return fn, (read(), *args) if read else args
 
-        outcome = worker_rank.work(meet, load)
+        outcome = worker_rank.work(get_join_info, load)
         if outcome.trace:
             self.failures.add((outcome,))
         return (pickle.dumps(outcome),)
@@ -140,9 +223,11 @@ def _map_frames(data: Any, stage: _Stage) -> Any:
     return data.mapInPandas(work, "outcome binary", barrier=True).rdd
 
 
-def _reserve(context: Any, size: int, patience: float, advice: str) -> int:
-    """Returns the number of slots. Spark's own check gives up only after ten minutes, and PySpark
-    has no call that counts them."""
+def _wait_for_slots(context: Any, size: int, slot_timeout: float, advice: str) -> int:
+    """Waits until `size` task slots are free, and returns the number of slots in all.
+
+    Spark's own check gives up only after ten minutes, and PySpark has no call that counts slots.
+    """
     jvm = context._jsc.sc()
 
     def total() -> int:
@@ -159,14 +244,14 @@ def _reserve(context: Any, size: int, patience: float, advice: str) -> int:
             f"The job needs {size} task slots at once, but Spark has {slots}. {advice}, or add "
             "executors."
         )
-    if driver.count_until(size, free, patience) < size:
-        raise driver.busy(size, "task slots", patience)
+    if driver.count_until(size, free, slot_timeout) < size:
+        raise driver.busy(size, "task slots", slot_timeout)
     return slots
 
 
 @contextlib.contextmanager
 def _cancelled_on_failure(context: Any, stage: _Stage) -> Iterator[None]:
-    """The job that this thread submits meanwhile ends soon after a rank fails, or on leaving."""
+    """Cancels the Spark job of this block soon after a rank fails, and when the block ends."""
     tag, finished = f"pycollective-{secrets.token_hex(8)}", threading.Event()
 
     def watch() -> None:
@@ -187,10 +272,10 @@ def _cancelled_on_failure(context: Any, stage: _Stage) -> Iterator[None]:
             context.cancelJobsWithTag(tag)
 
 
-def _collect(rdd: Any, stage: _Stage, patience: float, advice: str) -> list[Any]:
+def _collect(rdd: Any, stage: _Stage, slot_timeout: float, advice: str) -> list[Any]:
     if not (size := rdd.getNumPartitions()):
         raise ValueError("data has no partitions, so there would be no ranks.")
-    slots = _reserve(rdd.context, size, patience, advice)
+    slots = _wait_for_slots(rdd.context, size, slot_timeout, advice)
     outcomes: Sequence[Outcome]
     try:
         with _cancelled_on_failure(rdd.context, stage):
@@ -209,5 +294,5 @@ def _collect(rdd: Any, stage: _Stage, patience: float, advice: str) -> list[Any]
         if not outcomes:
             raise
     finally:
-        stage.failures.value = ()  # Spark never lets go of an accumulator
+        stage.failures.value = ()  # Spark never frees an accumulator
     return driver.results(outcomes)

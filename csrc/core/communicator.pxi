@@ -1,4 +1,5 @@
-# The compiled base of Communicator: the methods that can be called in a tight loop.
+# The compiled base of Communicator: the methods that can be called in a tight loop. Their
+# types and docstrings are in pycollective/_comm/methods.
 
 cdef dict OP_CODES = {name: code for code, name in enumerate(_codes.OPS) if code}
 cdef object SUM_NAME = "sum"
@@ -16,7 +17,7 @@ cdef class BaseCommunicator:
     cdef readonly int rank
     """This rank's number, from 0 to size - 1."""
     cdef readonly int size
-    """The number of ranks."""
+    """The number of ranks in the communicator."""
 
     def __init__(self, Engine engine not None):
         self._engine, self.point_to_point = engine, PointToPoint(engine)
@@ -24,7 +25,7 @@ cdef class BaseCommunicator:
         self.is_on_device = engine.callbacks.is_on_device
 
     cdef inline bint parse(self, Call *call, int collective, root, compress, algorithm) except -1:
-        """False unless the options are of a kind that needs no further checking."""
+        """Fills `call` from the options. Returns False if Python has to check them first."""
         call[0] = Call(collective, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
         if root is not 0:
             if type(root) is not int or not 0 <= root < self.size:
@@ -40,7 +41,7 @@ cdef class BaseCommunicator:
         return codes is not None
 
     cdef inline int catch_up(self) except -1:
-        """Before a call reads its arguments, which may be a submitted call's `out`."""
+        """Waits for submitted calls, since this call's arguments may be the `out` of one."""
         return 0 if self._engine.submit_queue is None else self._engine.catch_up()
 
     def _start_request(self, int collective, x, op, root, out, algorithm):
@@ -72,51 +73,34 @@ cdef class BaseCommunicator:
         return self._engine.callbacks.move(self, collective, x, root, counts, out, (compress, algorithm))
 
     def allreduce(self, x, op="sum", *, out=None, compress=None, algorithm=None):
-        """Combines every rank's `x` with `op`, and returns the result on every rank."""
         return self.reduction(PC_ALLREDUCE, x, op, 0, None, out, compress, algorithm)
 
     def reduce(self, x, op="sum", *, root=0, out=None, compress=None, algorithm=None):
-        """Combines every rank's `x` with `op`. Returns the result on `root`, and None elsewhere."""
         return self.reduction(PC_REDUCE, x, op, root, None, out, compress, algorithm)
 
     def reduce_scatter(self, x, op="sum", *, counts=None, out=None, compress=None, algorithm=None):
-        """Combines every rank's `x` with `op`, and returns this rank's share of the result.
-
-        An array is split on axis 0 as np.array_split does, or into counts[rank] rows for each rank.
-        """
         return self.reduction(PC_REDUCE_SCATTER, x, op, 0, counts, out, compress, algorithm)
 
     def scan(self, x, op="sum", *, out=None, compress=None, algorithm=None):
-        """Returns the combination of `x` over ranks 0 to this one, inclusive."""
         return self.reduction(PC_SCAN, x, op, 0, None, out, compress, algorithm)
 
     def broadcast(self, x, *, root=0, out=None, compress=None, algorithm=None):
-        """Returns a copy of the root's `x` on every rank. The others may pass None."""
         return self.movement(PC_BROADCAST, x, root, None, out, compress, algorithm)
 
     def scatter(self, x, *, root=0, counts=None, out=None, compress=None, algorithm=None):
-        """Splits the root's `x`, and returns this rank's share. The others may pass None.
-
-        An array is split on axis 0 as np.array_split does, or into counts[rank] rows for each rank.
-        A tuple or list has one item for each rank.
-        """
         return self.movement(PC_SCATTER, x, root, counts, out, compress, algorithm)
 
     def allgather(self, x, *, out=None, compress=None, algorithm=None):
-        """Returns every rank's `x`, as a list in rank order; or joined on axis 0 into `out`."""
         return self.movement(PC_ALLGATHER, x, 0, None, out, compress, algorithm)
 
     def gather(self, x, *, root=0, out=None, compress=None, algorithm=None):
-        """As allgather on `root`. Returns None elsewhere."""
         return self.movement(PC_GATHER, x, root, None, out, compress, algorithm)
 
     def barrier(self):
-        """Returns once every rank has called it."""
         cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
         barrier(self._engine, &call)
 
     def send(self, x, dest, *, tag=0):
-        """Sends any value to rank `dest`. It does not wait for the recv, and `x` may then change."""
         if not (type(dest) is int and 0 <= dest < self.size and tag is 0):
             dest, tag, _ = self._engine.callbacks.check_message("dest", dest, tag, None)
         if self._engine.submit_queue is not None:
@@ -124,7 +108,6 @@ cdef class BaseCommunicator:
         self.point_to_point.send(x, dest, tag)
 
     def recv(self, source, *, tag=0, out=None):
-        """Returns the next value that rank `source` sent here with this tag."""
         view = out
         if not (type(source) is int and 0 <= source < self.size and tag is 0
                 and (out is None or plain_code(out, NPY_ARRAY_CARRAY) >= 0)):
@@ -134,12 +117,10 @@ cdef class BaseCommunicator:
         return value if view is out else out
 
     def _point_to_point(self):
-        """For messages that must not wait for submitted calls. It does not check its arguments."""
+        """Returns a send and recv that neither wait for submitted calls nor check arguments."""
         return self.point_to_point
 
     def probe(self, *, tag=0, timeout=0):
-        """Returns a rank whose next value with this tag is here, so that `recv` will not wait; or
-        None if there is none within `timeout` seconds, which may be math.inf."""
         if tag is not 0:
             _, tag, _ = self._engine.callbacks.check_message("source", 0, tag, None)
         if not isinstance(timeout, (int, float, np.integer, np.floating)):

@@ -13,6 +13,7 @@ import pycollective as pc
 from pycollective import _core
 from pycollective._bootstrap import cores, launchers, network, settings
 from pycollective._cli import mpirun, output
+from pycollective._comm.annotations import Transport
 from pycollective._core import compiled
 from pycollective._transports.mpi import INSTALL_HINT
 
@@ -36,7 +37,7 @@ def _output(command: list[str]) -> str:
     return " ".join(done.stdout.replace("\0", "").split())
 
 
-def _try_transport(transport: str, problems: list[str]) -> str:
+def _try_transport(transport: Transport, problems: list[str]) -> str:
     try:
         pc.run(pc.Communicator.barrier, 2, transport=transport, join_timeout=30, timeout=30)
     except Exception as error:

@@ -138,13 +138,13 @@ def _supervise(size: int, start: Callable[[Supervisor], None], prefix: bool, res
             started = True
             failed = supervisor.wait()
         for rank in supervisor.ranks:
-            if rank.written_off and rank.status != 0:
+            if rank.excluded and rank.status != 0:
                 print(f"pycollective: the job went on without rank {rank.number}.", file=sys.stderr)
         if failed is None:
             return 0
         if received:
             return 128 + received[0]
         again = f" Starting again ({attempt + 1} of {restarts})." * (attempt < restarts)
-        print(f"pycollective: rank {failed.number} {failed.fate}.{again}", file=sys.stderr)
+        print(f"pycollective: rank {failed.number} {failed.exit_reason}.{again}", file=sys.stderr)
         status = failed.status or 1
     return 128 - status if status < 0 else status

@@ -40,7 +40,7 @@ def read_for(model: Any, paths: list[str], comm: pc.Communicator, request: Reque
 def _measure(comm: pc.Communicator, model: Any, test: Shard) -> dict[str, Any]:
     X, y, weight = test.X, test.y, test.weight
     score = model.score(X, y, weight)
-    report = {"test_rows": comm.allreduce(len(y))}
+    report: dict[str, Any] = {"test_rows": comm.allreduce(len(y))}
     if is_clusterer(model):
         return {**report, "inertia": -score}
     if not is_classifier(model):

@@ -1,28 +1,55 @@
-"""The communicator. Its collectives are compiled (csrc/core); its other methods are here."""
+"""The communicator. Its compiled methods are declared in `methods`, and the others are here."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, overload
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pycollective._collectives import calls
 from pycollective._collectives.calls import Call
 from pycollective._comm import lifecycle, recovery, shared_arrays, thread_ranks
+from pycollective._comm.annotations import Key, T
 from pycollective._comm.faults import users_line
 from pycollective._comm.group import Group, derive_identity
+from pycollective._comm.methods.messages import Messages
+from pycollective._comm.methods.movement import Movement
+from pycollective._comm.methods.reductions import Reductions
 from pycollective._comm.submit_queue import Future
-from pycollective._core import BaseCommunicator, Request
+from pycollective._core import Request
 from pycollective._schedules import executor
 from pycollective._transports import mpi
 from pycollective._values import _keys, arrays, devices, tuples
 
-T = TypeVar("T")
+P = ParamSpec("P")
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 
 class Stats(NamedTuple):
-    """Totals for one rank of one communicator, since it was made."""
+    """One rank's totals on one communicator since it was made, from `Communicator.stats`.
+
+    Attributes
+    ----------
+    calls : int
+        The number of calls, counting `send` and `recv`.
+    bytes_sent : int
+        The bytes sent to other processes, after any compression.
+    bytes_received : int
+        The bytes received from other processes.
+    seconds_waiting : float
+        The time spent waiting for other ranks.
+
+    Examples
+    --------
+    On rank 0 of 2 ranks:
+
+    >>> import pycollective as pc
+    >>> comm = pc.init()
+    >>> comm.stats().seconds_waiting >= 0
+    True
+    """
 
     calls: int
     bytes_sent: int
@@ -30,12 +57,28 @@ class Stats(NamedTuple):
     seconds_waiting: float
 
 
-class Communicator(BaseCommunicator):
+class Communicator(Reductions, Movement, Messages):
     """A group of ranks that make collective calls together.
 
-    Get one from `init`, `from_mpi`, `connect` or `run`. Every rank makes the same collective calls
-    in the same order. Each call returns a new value and leaves `x` as it was, unless `out=` says
-    otherwise.
+    Do not construct one: get it from `init`, `run`, `from_mpi` or `connect`. Every rank must make
+    the same collective calls in the same order, from one thread at a time. Each call returns a new
+    value and leaves its input as it was, unless you pass `out`.
+
+    After a `CollectiveError`, every call but `shrink` and `close` raises. A communicator is a
+    context manager that closes it, and cannot be pickled.
+
+    Examples
+    --------
+    On rank 0 of 2 ranks:
+
+    >>> import numpy as np
+    >>> import pycollective as pc
+    >>> comm = pc.init()
+    >>> comm.rank, comm.size
+    (0, 2)
+    >>> rows = np.arange(10)[comm.shard(10)]
+    >>> int(comm.allreduce(rows.sum()))
+    45
     """
 
     __module__ = "pycollective"
@@ -47,38 +90,145 @@ class Communicator(BaseCommunicator):
 
     @property
     def local_rank(self) -> int:
-        """This rank's number among those on its host."""
+        """This rank's number among the ranks on its host, from 0 to local_size - 1."""
         return self._group.on_host.index(self.rank)
 
     @property
     def local_size(self) -> int:
-        """The number of ranks on this host."""
+        """The number of the communicator's ranks that are on this host."""
         return len(self._group.on_host)
 
     @property
     def transport(self) -> str:
-        """The one in use: "shm", "tcp" or "mpi"; or for two levels "shm+tcp" or "shm+mpi"."""
+        """The transport in use: "shm", "tcp", "mpi", "shm+tcp" or "shm+mpi".
+
+        The last two use shared memory within each host, and TCP or MPI between hosts.
+        """
         return self._group.transport
 
     def shard(self, n: int) -> slice:
-        """This rank's part of `n` rows, as np.array_split deals them."""
+        """Returns the slice of `n` rows that belongs to this rank.
+
+        Rows are divided as `numpy.array_split` and `scatter` divide them. It sends nothing.
+
+        Parameters
+        ----------
+        n : int
+            The number of rows in all.
+
+        Returns
+        -------
+        slice
+            Consecutive rows. The ranks' slices differ in length by one at most.
+
+        Raises
+        ------
+        TypeError
+            If `n` is not an integer.
+        ValueError
+            If `n` is negative.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> list("abcde")[comm.shard(5)]  # rank 1 gets ['d', 'e']
+        ['a', 'b', 'c']
+        """
         if (rows := calls.integer("n", n)) < 0:
             raise ValueError(f"n={rows} must be a number of rows, 0 or more.")
         return slice(*arrays.row_starts(rows, self.size, None)[self.rank : self.rank + 2])
 
-    def owner(self, key: Any) -> int:
-        """The rank that scatter and reduce_scatter give a dict's key, or a Sparse's index, to."""
+    def owner(self, key: Hashable) -> int:
+        """Returns the rank to which `scatter` and `reduce_scatter` give a key.
+
+        It sends nothing. The answer is the same in every process and every run, for one version
+        of pycollective and one number of ranks.
+
+        Parameters
+        ----------
+        key : str, bytes, int, float, bool, None, NumPy scalar, or a tuple of those
+            A key of a dict, or an index of a `Sparse`.
+
+        Returns
+        -------
+        int
+            The rank that owns the key.
+
+        Raises
+        ------
+        TypeError
+            If `key` is of another type.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> counts = comm.reduce_scatter({"a": 1, "b": 2, "c": 3})
+        >>> all(comm.owner(word) == comm.rank for word in counts)
+        True
+        """
         return _keys.owner(key, self.size)
 
     def stats(self) -> Stats:
-        """This rank's calls, bytes and time spent waiting for others."""
+        """Returns this rank's totals of calls, bytes, and time spent waiting for other ranks.
+
+        Returns
+        -------
+        Stats
+            A named tuple of `calls`, `bytes_sent`, `bytes_received` and `seconds_waiting`.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> before = comm.stats()
+        >>> comm.barrier()
+        >>> comm.stats().calls - before.calls
+        1
+        """
         calls, sent, received, waited = self._engine.counters()
         if len(self._group.in_process) == self.size:
             sent = received = 0
         return Stats(calls, sent, received, waited)
 
-    def alltoall(self, items: Sequence[Any]) -> list[Any]:
-        """Sends items[i] to rank i, and returns what the ranks sent here, in rank order."""
+    def alltoall(self, items: Sequence[T]) -> list[T]:
+        """Sends `items[i]` to rank i, and returns what each rank sent to this one.
+
+        Parameters
+        ----------
+        items : list or tuple
+            One value for each rank, of any type.
+
+        Returns
+        -------
+        list
+            One value from each rank, in rank order.
+
+        Raises
+        ------
+        TypeError
+            If `items` is not a list or tuple, or an item cannot be sent.
+        ValueError
+            If there is not one item for each rank.
+        CollectiveError
+            If the ranks' calls differ, a rank has failed, or the timeout has run out.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> comm.alltoall([f"{comm.rank} to {dest}" for dest in range(comm.size)])
+        ['0 to 0', '1 to 0']
+        """
         engine = self._engine
 
         def prepare() -> list[Any]:
@@ -92,9 +242,47 @@ class Communicator(BaseCommunicator):
         )
         return self._context.or_refuse(lambda: [engine.unpack(packed) for packed in packed_values])
 
-    def split(self, color: Any, *, key: int | None = None) -> "Communicator | None":
-        """A communicator of the ranks that pass an equal `color`, ordered by `key` and then by
-        rank here. A color is anything that can be a dict's key; None gives None."""
+    @overload
+    def split(self, color: Key, *, key: int | None = None) -> "Communicator": ...
+    @overload
+    def split(self, color: Hashable, *, key: int | None = None) -> "Communicator | None": ...
+    def split(self, color: Hashable, *, key: int | None = None) -> "Communicator | None":
+        """Divides the ranks into new communicators, one for each color.
+
+        Every rank must call it. `split(0)` gives a second communicator of the same ranks, for
+        example for another thread.
+
+        Parameters
+        ----------
+        color : str, bytes, int, float, bool, None, NumPy scalar, or a tuple of those
+            Ranks that pass equal colors join the same communicator. With None, a rank joins none.
+        key : int, optional
+            Orders the ranks of the new communicator. Those with equal keys keep their order.
+
+        Returns
+        -------
+        Communicator or None
+            The communicator of this rank's color, or None if the color is None.
+
+        Raises
+        ------
+        TypeError
+            If `color` is of another type, or `key` is not an integer.
+        ValueError
+            If `color` is NaN.
+        CollectiveError
+            If the ranks' calls differ, a rank has failed, or the timeout has run out.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> with comm.split(comm.rank % 2) as even_or_odd:
+        ...     print(even_or_odd.rank, even_or_odd.size)
+        0 1
+        """
         parent, engine = self._group, self._engine
 
         def prepare() -> tuple[Any, int]:
@@ -131,9 +319,54 @@ class Communicator(BaseCommunicator):
             return None
         return comm.Split(mpi.load().UNDEFINED if color is None else color, key) or None
 
+    @overload
+    def empty(self, shape: int | Sequence[int]) -> NDArray[np.float64]: ...
+    @overload
+    def empty(
+        self, shape: int | Sequence[int], dtype: type[Scalar] | np.dtype[Scalar]
+    ) -> NDArray[Scalar]: ...
+    @overload
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]: ...
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float64") -> NDArray[Any]:
-        """An uninitialised array that ranks on one host reduce with no staging copy. Every rank
-        calls it, with the same shape and dtype, and gets an array of its own."""
+        """Returns an uninitialised array that the ranks of one host can reduce without copying it.
+
+        Every rank must call it with the same arguments, and gets an array of its own, in shared
+        memory. From 128 KiB, reductions of such arrays run up to twice as fast. Across hosts, and
+        on TCP or MPI, it is a plain array.
+
+        Parameters
+        ----------
+        shape : int or sequence of int
+            The array's shape.
+        dtype : data-type, default "float64"
+            The array's dtype.
+
+        Returns
+        -------
+        numpy.ndarray
+            The array. It remains valid after the communicator is closed.
+
+        Raises
+        ------
+        TypeError
+            If `shape` or `dtype` is not one that an array in shared memory can have.
+        ValueError
+            If a dimension is negative.
+        CollectiveError
+            If the ranks' calls differ, a rank has failed, or the timeout has run out.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import numpy as np
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> weights = comm.empty(100_000, np.float32)
+        >>> weights[:] = 1
+        >>> comm.allreduce(weights, out=weights)[:3]
+        array([2., 2., 2.], dtype=float32)
+        """
         spec = self._context.or_refuse(lambda: shared_arrays.check(self._group, shape, dtype))
         return self._context.run(
             Call("empty").codes(),
@@ -141,10 +374,46 @@ class Communicator(BaseCommunicator):
             lambda: shared_arrays.allocate(self._group, spec),
         )
 
-    def submit(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        """Runs call(*args, **kwargs) in the background: a method of this communicator, or a
-        function that calls them. Submitted calls run in order, and a direct call runs after them.
-        Leave `x` and `out` alone until the future is done. It can be awaited, but not cancelled."""
+    def submit(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Starts a call in the background, and returns a future of its result.
+
+        Submitted calls run in order, and a direct call waits for them. Do not touch the call's
+        `x` or `out` until the future is done.
+
+        Parameters
+        ----------
+        call : callable
+            A method of this communicator, or a function that calls its methods.
+        *args
+            The call's positional arguments.
+        **kwargs
+            The call's keyword arguments.
+
+        Returns
+        -------
+        Future
+            A `concurrent.futures.Future` that can be awaited, but not cancelled. It holds the
+            call's result, or its exception.
+
+        Raises
+        ------
+        TypeError
+            If `call` is not callable.
+        ValueError
+            If `call` is a method of another communicator.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import numpy as np
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> future = comm.submit(comm.allreduce, np.ones(3))
+        >>> squares = [i * i for i in range(1000)]  # computed meanwhile
+        >>> future.result()
+        array([2., 2., 2.])
+        """
         group, owner = self._group, getattr(call, "__self__", None)
         if not callable(call):
             raise TypeError(
@@ -165,12 +434,10 @@ class Communicator(BaseCommunicator):
                 return None
             collective, x, op, root, out, algorithm = bound
             try:
-                root = self._context.parse(collective, calls.op_name(op), root, None, algorithm)[
-                    0
-                ].root
-            except (TypeError, ValueError):  # the call itself will say so
+                parsed = self._context.parse(collective, calls.op_name(op), root, None, algorithm)
+            except (TypeError, ValueError):  # the call raises this again when it runs
                 return None
-            return self._start_request(collective, x, op, root, out, algorithm)
+            return self._start_request(collective, x, op, parsed[0].root, out, algorithm)
 
         run = devices.following_caller(run, [*args, *kwargs.values()])
         return group.submit_queue.add(run, start_request, name, users_line(), self)
@@ -178,8 +445,43 @@ class Communicator(BaseCommunicator):
     def run_threads(
         self, fn: Callable[..., T], threads: int, *, args: Sequence[Any] = ()
     ) -> list[T]:
-        """Calls fn(comm, *args) on `threads` threads of every rank, as one communicator whose ranks
-        are numbered by process and then by thread. Returns this process's results, in order."""
+        """Calls `fn(comm, *args)` on several threads of every process, with each thread as a rank.
+
+        Every rank must call it. The threads share one new communicator, whose ranks are numbered
+        by process and then by thread. Starting them takes time, so put the loop inside `fn`.
+
+        Parameters
+        ----------
+        fn : callable
+            The function to call. Its first argument is the thread's communicator.
+        threads : int
+            The number of threads in each process.
+        args : tuple, optional
+            Further arguments for `fn`.
+
+        Returns
+        -------
+        list
+            The results of this process's threads, in order.
+
+        Raises
+        ------
+        TypeError
+            If `fn` is not callable, or `threads` is not an integer.
+        ValueError
+            If `threads` is less than 1, or this communicator's ranks are already threads.
+        Exception
+            The first exception that `fn` raised in this process.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> comm.run_threads(lambda comm: (comm.rank, comm.allreduce(1)), 3)
+        [(0, 6), (1, 6), (2, 6)]
+        """
 
         def prepare() -> int:
             if not callable(fn):
@@ -194,13 +496,61 @@ class Communicator(BaseCommunicator):
         return thread_ranks.run(self._group, self.allgather, Communicator, fn, count, tuple(args))
 
     def shrink(self) -> "Communicator":
-        """After a CollectiveError: a new communicator of the ranks that are left, in their old
-        order. Every survivor must call it. On the smaller side of a partition it raises."""
+        """Returns a new communicator of the ranks that survive a failure, in their old order.
+
+        Every survivor must call it, after a `CollectiveError`. Survivors may differ on whether
+        the last call completed, so they should then agree on where to resume. A communicator
+        that uses MPI, or one of threads, cannot be shrunk.
+
+        Returns
+        -------
+        Communicator
+            The same group of ranks on every survivor.
+
+        Raises
+        ------
+        PeerError
+            If this rank is on the smaller side of a network partition. That side may not go
+            on, so that a job never splits in two.
+        CollectiveTimeout
+            If a survivor has not called it within `join_timeout`.
+
+        Examples
+        --------
+        >>> import os
+        >>> import pycollective as pc
+        >>> def work(comm):
+        ...     if comm.rank == 2:
+        ...         os._exit(1)
+        ...     try:
+        ...         return comm.allreduce(1)
+        ...     except pc.PeerError:
+        ...         return comm.shrink().allreduce(1)
+        >>> pc.run(work, nprocs=3)
+        [2, 2, None]
+        """
         return Communicator(recovery.shrink(self._group))
 
     def close(self) -> None:
-        """Delivers pending sends, checks that the other ranks made the same calls, and frees
-        everything. Exit does the same, so forgetting it is harmless."""
+        """Finishes pending calls and sends, and frees the communicator's resources.
+
+        It also checks that the other ranks made the same calls. Leaving a `with` block closes a
+        communicator, and so does the end of the program, so this call is optional.
+
+        Raises
+        ------
+        CollectiveError
+            If a failure has occurred that no call has raised yet.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> second = comm.split(0)
+        >>> second.close()
+        """
         lifecycle.close([self._group])
 
     def __enter__(self) -> "Communicator":

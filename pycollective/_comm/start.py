@@ -1,4 +1,4 @@
-"""init, from_mpi and connect."""
+"""The ways to join a job and get its communicator: init, from_mpi and connect."""
 
 import contextlib
 import contextvars
@@ -17,6 +17,7 @@ from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Sett
 from pycollective._bootstrap.token import default_token, key_of
 from pycollective._collectives import calls
 from pycollective._comm import lifecycle, process_exit
+from pycollective._comm.annotations import Transport
 from pycollective._comm.communicator import Communicator
 from pycollective._comm.group import Group
 from pycollective._core import Endpoint, watch_exit_status
@@ -28,32 +29,66 @@ if TYPE_CHECKING:
 
 _world: Communicator | None = None
 
-# The ranks that run in this process as tasks of an engine, and whether each has it to itself.
+# The ranks that run in this process as tasks of Spark, Ray or Dask. The value says whether the rank
+# has the process to itself.
 _worker_ranks: dict[Communicator, bool] = {}
 _worker_rank: contextvars.ContextVar[Communicator] = contextvars.ContextVar("pycollective rank")
 
 
 def init(
     *,
-    transport: str = "auto",
+    transport: Transport = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
 ) -> Communicator:
-    """Joins the job of whichever launcher started this process; under plain python, a job of one.
+    """Joins the job that this process belongs to, and returns its communicator.
 
-    Called again, it returns the same communicator and ignores its arguments, until that is closed.
+    The job may have been started by `pycollective run`, mpirun, srun, torchrun or `run`. Under
+    plain `python` it has one rank, so one script serves a laptop and a cluster. Called again, this
+    returns the same communicator and ignores its arguments, until that communicator is closed.
 
-    transport: "shm", "tcp" or "mpi" forces one. "auto" takes shared memory within a host, and
-        between hosts MPI if the job was started under it, else TCP.
-    timeout: seconds that one call may wait. With None, a slow rank is waited for; a dead one is
-        still noticed.
-    join_timeout: seconds for all ranks to arrive.
-    silence_timeout: seconds without a heartbeat after which a rank is cut off.
-    allow_pickle: if False, only values that need no pickle are sent or accepted.
+    Each keyword but `allow_pickle`, if left at its default, is read from an environment variable:
+    `PYCOLLECTIVE_TRANSPORT`, `PYCOLLECTIVE_TIMEOUT` and so on.
 
-    A keyword that is left out is read from the environment, as PYCOLLECTIVE_TRANSPORT and so on.
+    Parameters
+    ----------
+    transport : {"auto", "shm", "tcp", "mpi"}, default "auto"
+        How data travels. "auto" uses shared memory within a host. Between hosts it uses MPI if
+        the job was started under MPI, and otherwise TCP.
+    timeout : float, optional
+        The seconds that one call may wait for other ranks. By default a slow rank is waited for
+        without limit, and a dead one is still noticed.
+    join_timeout : float, default 300
+        The seconds for all ranks to join, or to call `Communicator.shrink`.
+    silence_timeout : float, default 30
+        The seconds without a heartbeat after which a rank counts as failed.
+    allow_pickle : bool, default True
+        If False, only values that need no pickle are sent or accepted.
+
+    Returns
+    -------
+    Communicator
+        The communicator of all the job's ranks.
+
+    Raises
+    ------
+    ValueError
+        If a setting is unknown or out of range.
+    CollectiveTimeout
+        If a rank has not joined within `join_timeout`.
+    CollectiveError
+        If the job cannot be joined for another reason.
+
+    Examples
+    --------
+    On rank 0 of 2 ranks:
+
+    >>> import pycollective as pc
+    >>> comm = pc.init()
+    >>> comm.allreduce(comm.rank + 1)
+    3
     """
     global _world
     if worker_ranks := _worker_ranks.copy():
@@ -73,7 +108,7 @@ def init_with(settings: Settings) -> Communicator:
 
 @contextlib.contextmanager
 def hosting(comm: Communicator, exclusive: bool) -> Iterator[None]:
-    """Meanwhile `init` gives `comm`: in this thread, and if `exclusive` in all others too."""
+    """Makes `init` return `comm` within the block: in this thread, or if `exclusive` in all."""
     _worker_ranks[comm], before = exclusive, _worker_rank.set(comm)
     try:
         yield
@@ -93,21 +128,55 @@ def _own_rank(worker_ranks: dict[Communicator, bool]) -> Communicator:
     )
 
 
-# A forked child is no rank.
+# A forked child does not inherit its parent's ranks.
 os.register_at_fork(after_in_child=_worker_ranks.clear)
 
 
 def from_mpi(
     comm: "MPI.Intracomm",
     *,
-    transport: str = "auto",
+    transport: Transport = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
 ) -> Communicator:
-    """A communicator with the ranks of an mpi4py intracommunicator, whose own traffic it leaves
-    alone. It is collective over `comm` only. The keywords are those of `init`."""
+    """Returns a communicator with the ranks of an mpi4py communicator.
+
+    Every rank of `comm` must call it, and no other rank need. The program's own messages on `comm`
+    are not disturbed.
+
+    Parameters
+    ----------
+    comm : mpi4py.MPI.Intracomm
+        The ranks to join, such as `MPI.COMM_WORLD`.
+    transport, timeout, join_timeout, silence_timeout, allow_pickle
+        The job's settings, as in `pycollective.init`.
+
+    Returns
+    -------
+    Communicator
+        A new communicator, whose ranks are numbered as in `comm`.
+
+    Raises
+    ------
+    TypeError
+        If `comm` is not an intracommunicator.
+    ValueError
+        If `comm` is null or freed, or a setting is bad.
+    CollectiveError
+        If the ranks cannot connect, or have not within `join_timeout`.
+
+    Examples
+    --------
+    On rank 0 of 2 ranks, under mpirun:
+
+    >>> from mpi4py import MPI
+    >>> import pycollective as pc
+    >>> with pc.from_mpi(MPI.COMM_WORLD) as comm:
+    ...     print(comm.allreduce(1))
+    2
+    """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
     if not isinstance(comm, process_exit.load_mpi().Intracomm):
         raise TypeError(
@@ -125,15 +194,51 @@ def connect(
     rank: int,
     token: str | bytes | None = None,
     *,
-    transport: str = "auto",
+    transport: Transport = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
 ) -> Communicator:
-    """Joins a job with no launcher. Rank 0 listens on `address`, as "host:port", and the others may
-    start before it. All need the same `token`: by default PYCOLLECTIVE_TOKEN, or else the one in
-    ~/.pycollective/token. The keywords are those of `init`."""
+    """Joins a job that has no launcher, at the address of its rank 0.
+
+    Parameters
+    ----------
+    address : str
+        Where rank 0 listens, as "host:port" or "[IPv6]:port". The others may start before it.
+    size : int
+        The number of ranks in the job.
+    rank : int
+        This process's rank, from 0 to `size - 1`.
+    token : str or bytes, optional
+        A secret that all ranks share. The default is `PYCOLLECTIVE_TOKEN`, or else the contents
+        of `~/.pycollective/token`, which is made on first use.
+    transport, timeout, join_timeout, silence_timeout, allow_pickle
+        The job's settings, as in `pycollective.init`.
+
+    Returns
+    -------
+    Communicator
+        The communicator of all the job's ranks.
+
+    Raises
+    ------
+    ValueError
+        If `address`, `size`, `rank` or a setting is bad. The transport cannot be "mpi".
+    CollectiveTimeout
+        If a rank has not joined within `join_timeout`.
+    CollectiveError
+        If the job cannot be joined for another reason.
+
+    Examples
+    --------
+    Each process passes its own rank. This job has only one:
+
+    >>> import pycollective as pc
+    >>> with pc.connect("127.0.0.1:29400", size=1, rank=0, token="a secret") as comm:
+    ...     print(comm.allgather(comm.rank))
+    [0]
+    """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
     return _join_at(Address.parse(address), size, rank, token, settings)
 
@@ -207,7 +312,10 @@ def join_listening(
     listener: socket.socket | None,
     watch: Callable[[], None],
 ) -> Communicator:
-    """Joins a job whose rank 0 already listens, on `listener`. `watch` raises to give up."""
+    """Joins a job whose rank 0 already listens, on `listener`.
+
+    `watch` is called while waiting, and may raise to abandon the join.
+    """
     endpoint = Endpoint(key_of(token), rank, size, settings.silence_timeout)
     with RelayedRendezvous(
         endpoint, address, settings.join_timeout, watch, already_listening=True

@@ -1,8 +1,8 @@
-"""comm.submit: calls that run in the background, in order.
+"""The queue behind comm.submit, whose calls run in the background, in order.
 
-A thread works through them. A reduction of a plain array that only such reductions precede is
-handed to the engine's native worker at once, so it proceeds while the program holds the GIL; the
-thread then only collects its result.
+A Python thread runs them one by one. A reduction of a plain array goes straight to the engine's C
+worker thread, unless another kind of call is queued before it. It then proceeds even while the
+program holds the GIL, and the Python thread only collects its result.
 """
 
 import collections
@@ -21,15 +21,29 @@ T = TypeVar("T")
 RECEIVING = ("recv", "probe")
 
 
-def _nap_seconds() -> float:
-    """Keeps MPI's messages moving, as every wait does, and says how long the next may sleep."""
+def _make_progress() -> float:
+    """Lets MPI make progress, as every wait does, and returns how long the wait may now sleep."""
     for hook in tuple(IDLE_HOOKS):
         hook()
     return 0.002 if IDLE_HOOKS else 0.1
 
 
 class Future(concurrent.futures.Future[T]):
-    """The result of a submitted call. It can be awaited, and cannot be cancelled."""
+    """The result of a call that runs in the background, from `Communicator.submit`.
+
+    It is a `concurrent.futures.Future` that can also be awaited, and cannot be cancelled. If its
+    call fails and nobody asks it for the result, closing the communicator raises the error.
+
+    Examples
+    --------
+    On rank 0 of 2 ranks:
+
+    >>> import pycollective as pc
+    >>> comm = pc.init()
+    >>> future = comm.submit(comm.allreduce, 21)
+    >>> future.result(), future.done()
+    (42, True)
+    """
 
     def __init__(self, engine: Engine, worker: threading.Thread | None = None) -> None:
         super().__init__()
@@ -38,12 +52,40 @@ class Future(concurrent.futures.Future[T]):
         self.set_running_or_notify_cancel()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Waits for the call to end, and returns the exception that it raised.
+
+        Parameters
+        ----------
+        timeout : float, optional
+            The seconds to wait. By default there is no limit.
+
+        Returns
+        -------
+        BaseException or None
+            The exception, or None if the call succeeded.
+
+        Raises
+        ------
+        concurrent.futures.TimeoutError
+            If the call has not ended in time. It goes on running.
+        RuntimeError
+            If a submitted call waits for one that was submitted after it.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> print(comm.submit(comm.barrier).exception())
+        None
+        """
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         if not self.done() and threading.current_thread() is self._worker:
             raise RuntimeError("A submitted call cannot wait for one that was submitted after it.")
         while not self.done() and (left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(concurrent.futures.TimeoutError):
-                super().exception(min(left, _nap_seconds()))
+                super().exception(min(left, _make_progress()))
         error = super().exception(0)
         self._seen = True
         if error is not None and self._engine.failed:
@@ -51,6 +93,36 @@ class Future(concurrent.futures.Future[T]):
         return error
 
     def result(self, timeout: float | None = None) -> T:
+        """Waits for the call to end, and returns its result.
+
+        Parameters
+        ----------
+        timeout : float, optional
+            The seconds to wait. By default there is no limit.
+
+        Returns
+        -------
+        object
+            What the call returned.
+
+        Raises
+        ------
+        concurrent.futures.TimeoutError
+            If the call has not ended in time. It goes on running.
+        RuntimeError
+            If a submitted call waits for one that was submitted after it.
+        Exception
+            Whatever the call raised.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> comm.submit(comm.allgather, comm.rank).result(timeout=60)
+        [0, 1]
+        """
         self.exception(timeout)
         return super().result(0)
 
@@ -64,13 +136,16 @@ class _Entry(NamedTuple):
     future: Future[Any]
     run: Callable[[], Any]
     name: str
-    native: bool
-    origin: str
-    owner: object  # the communicator, which must not be forgotten meanwhile
+    native: bool  # whether the C worker runs it
+    origin: str  # the user's file and line that submitted it
+    owner: object  # the communicator, kept alive until the call has run
 
 
 class SubmitQueue:
-    """While it has calls, it is the engine's `submit_queue`, which direct calls wait for."""
+    """One communicator's submitted calls.
+
+    While it holds any, it is set as the engine's `submit_queue`, so that direct calls wait for it.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -128,7 +203,7 @@ class SubmitQueue:
         except BaseException as error:
             if not self.is_worker() and not isinstance(error, Exception):
                 raise
-            # The next call must not meet one that the other ranks make in this one's place.
+            # Tell the other ranks that this call is skipped, or they would match it with our next.
             if name not in ("send", *RECEIVING) and engine.refused != id(error):
                 with contextlib.suppress(Exception):  # it has failed, or is closed
                     engine.refuse(error)
@@ -156,13 +231,16 @@ class SubmitQueue:
             del done
 
     def wait(self, but_receives: bool = False) -> bool:
-        """Returns True once there are no calls left; or False if they cannot be waited for, as this
-        is one of them or the communicator has failed."""
+        """Waits until the queue is empty, or with `but_receives` holds only recv and probe.
+
+        Returns False if it cannot wait: the caller is a submitted call, or the communicator has
+        failed.
+        """
         if self.is_worker():
             return False
         try:
             while not self._engine.failed:
-                seconds = _nap_seconds()
+                seconds = _make_progress()
                 with self._changed:
                     if all(but_receives and entry.name in RECEIVING for entry in self._entries):
                         return True
@@ -173,7 +251,7 @@ class SubmitQueue:
         return False
 
     def unseen(self) -> list[Future[Any]]:
-        """The futures that have failed, and that nobody has asked for their result."""
+        """Returns the failed futures whose result nobody has asked for."""
         return [future for future in self._failures if not future._seen]
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pycollective._core.callbacks import Callbacks, PendingCalls
-from pycollective._core.codes import Description, Op
+from pycollective._core.codes import Description
 
 SIMD_LEVELS: tuple[str, ...]
 IDLE_HOOKS: list[Callable[[], None]]
@@ -18,7 +18,6 @@ WINDOW_BYTES: int
 simd_kernels: ModuleType  # the one of _core/kernels that suits this processor
 
 _Out = NDArray[Any] | tuple[Any, ...] | None
-_Counts = Sequence[int] | NDArray[np.integer[Any]] | None
 
 def use_kernels(level: str) -> None: ...
 def dtype_code(dtype: np.dtype[Any]) -> int: ...
@@ -150,87 +149,11 @@ class PointToPoint:
     def has_message(self, source: int, tag: int, out: Any) -> bool: ...
     def has_ended(self, source: int) -> bool: ...
 
+# Its public methods are declared in _comm/methods.
 class BaseCommunicator:
     _engine: Engine
     def __init__(self, engine: Engine) -> None: ...
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
     def _point_to_point(self) -> PointToPoint: ...
     def _start_request(
         self, collective: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any
     ) -> Request | None: ...
-    def allreduce(
-        self,
-        x: Any,
-        op: Op = "sum",
-        *,
-        out: _Out = None,
-        compress: str | None = None,
-        algorithm: str | None = None,
-    ) -> Any: ...
-    def reduce(
-        self,
-        x: Any,
-        op: Op = "sum",
-        *,
-        root: int = 0,
-        out: _Out = None,
-        compress: str | None = None,
-        algorithm: str | None = None,
-    ) -> Any: ...
-    def reduce_scatter(
-        self,
-        x: Any,
-        op: Op = "sum",
-        *,
-        counts: _Counts = None,
-        out: _Out = None,
-        compress: str | None = None,
-        algorithm: str | None = None,
-    ) -> Any: ...
-    def scan(
-        self,
-        x: Any,
-        op: Op = "sum",
-        *,
-        out: _Out = None,
-        compress: str | None = None,
-        algorithm: str | None = None,
-    ) -> Any: ...
-    def broadcast(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        out: _Out = None,
-        compress: str | None = None,
-        algorithm: str | None = None,
-    ) -> Any: ...
-    def scatter(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        counts: _Counts = None,
-        out: _Out = None,
-        compress: str | None = None,
-        algorithm: str | None = None,
-    ) -> Any: ...
-    def allgather(
-        self, x: Any, *, out: _Out = None, compress: str | None = None, algorithm: str | None = None
-    ) -> Any: ...
-    def gather(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        out: _Out = None,
-        compress: str | None = None,
-        algorithm: str | None = None,
-    ) -> Any: ...
-    def barrier(self) -> None: ...
-    def send(self, x: Any, dest: int, *, tag: int = 0) -> None: ...
-    def recv(self, source: int, *, tag: int = 0, out: _Out = None) -> Any: ...
-    def probe(self, *, tag: int = 0, timeout: float = 0) -> int | None: ...

@@ -1,1 +1,1 @@
-"""Our own launchers: pc.run, and what `pycollective run` starts its ranks with."""
+"""pycollective's own launchers: pc.run, and the supervisor behind `pycollective run`."""

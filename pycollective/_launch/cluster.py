@@ -1,4 +1,4 @@
-"""A job on several hosts: which ranks go where, and how they are told rank 0's address."""
+"""Starts a job on several hosts: assigns ranks to hosts, and tells them rank 0's address."""
 
 import os
 import re
@@ -21,13 +21,16 @@ class ClusterError(Exception):
     pass
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     host: str
     ranks: range
 
 
-def place(entries: Sequence[str], size: int | None) -> list[Place]:
-    """An entry is a host, or host:slots. Hosts with no slots given share the other ranks evenly."""
+def place(entries: Sequence[str], size: int | None) -> list[Placement]:
+    """Assigns consecutive ranks to each entry, which is a host or host:slots.
+
+    Hosts with no slots given share the other ranks evenly.
+    """
     slots: dict[str, int] = {}
     for entry in entries:
         if not (match := _HOST.fullmatch(entry.strip())):
@@ -45,7 +48,7 @@ def place(entries: Sequence[str], size: int | None) -> list[Place]:
         slots[host] = spare // len(flexible) + (i < spare % len(flexible))
     places, start = [], 0
     for host, count in slots.items():
-        places.append(Place(host, range(start, min(start + count, size))))
+        places.append(Placement(host, range(start, min(start + count, size))))
         start += count
     return [one for one in places if one.ranks]
 
@@ -55,6 +58,7 @@ def is_here(host: str) -> bool:
 
 
 def _forwarded() -> dict[str, str]:
+    """The environment variables that always go to other hosts."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -64,7 +68,7 @@ def _forwarded() -> dict[str, str]:
 
 def start(
     supervisor: Supervisor,
-    places: list[Place],
+    places: list[Placement],
     arguments: Sequence[str],
     ssh: Sequence[str],
     env: dict[str, str],
@@ -78,17 +82,17 @@ def start(
         return supervisor.start_here(command, stdin=True)
     remote = {}
     for host, ranks in (one for one in places if not is_here(one.host)):
-        remote[host] = RemoteHost(host, ranks, ssh, supervisor.pump, supervisor.hear)
+        remote[host] = RemoteHost(host, ranks, ssh, supervisor.loop, supervisor.handle)
         supervisor.hosts.append(remote[host])
-    greetings = {host: _greeting(supervisor, remote[host]) for host in remote}
+    handshakes = {host: _await_handshake(supervisor, remote[host]) for host in remote}
 
     first = places[0].host
     listener = network.listen(None) if is_here(first) else None
-    port = listener.getsockname()[1] if listener else greetings[first]["port"]
+    port = listener.getsockname()[1] if listener else handshakes[first]["port"]
     for host, ranks in places:
         # An address that ssh has just used is better than a name, which may be only an alias.
-        witness = first if first in remote else host if host in remote else next(iter(remote))
-        ends = greetings[witness]["ends"]
+        via = first if first in remote else host if host in remote else next(iter(remote))
+        ends = handshakes[via]["ssh_addresses"]
         address = network.plain(ends[0 if listener else 1]) if ends else first.rpartition("@")[2]
         own = env | {"PYCOLLECTIVE_ADDRESS": str(Address(address, (port,)))}
         if host in remote:
@@ -99,16 +103,16 @@ def start(
         listener.close()
 
 
-def _greeting(supervisor: Supervisor, host: RemoteHost) -> dict[str, Any]:
-    while host.greeting is None and not host.ended:
-        supervisor.pump.run(1)
-    if host.greeting is None:
+def _await_handshake(supervisor: Supervisor, host: RemoteHost) -> dict[str, Any]:
+    while host.handshake is None and not host.ended:
+        supervisor.loop.run(1)
+    if host.handshake is None:
         raise ClusterError(
             f"could not start on {host.name}. It needs ssh with no password, and this Python with "
             "pycollective at the same path."
         )
-    if host.greeting["version"] != VERSION:
+    if host.handshake["version"] != VERSION:
         raise ClusterError(
-            f"{host.name} has pycollective {host.greeting['version']}, not {VERSION}."
+            f"{host.name} has pycollective {host.handshake['version']}, not {VERSION}."
         )
-    return host.greeting
+    return host.handshake

@@ -1,4 +1,4 @@
-"""The ranks on this host: starting them, hearing from them, and leaving none of them behind."""
+"""Starts the ranks of this host, reads their output and reports, and kills them at the end."""
 
 import contextlib
 import os
@@ -18,18 +18,21 @@ PARENT_DEATH_SIGNAL = str(Path(__file__).with_name("parent_death_signal.py"))
 
 class Event(NamedTuple):
     rank: int
-    kind: str  # "stdout", "stderr", "report"; "status" when it ends; "lost" if its host is
+    # "stdout", "stderr" or "report" for what it wrote; "status" when it exits; "lost" when the
+    # connection to its host breaks.
+    kind: str
     data: bytes
 
 
-Listener = Callable[[Event], None]
-Command = Callable[[int], tuple[Sequence[str], Sequence[int]]]  # its words; descriptors to pass
+EventHandler = Callable[[Event], None]
+# From a rank to its command line, and the file descriptors that it inherits.
+Command = Callable[[int], tuple[Sequence[str], Sequence[int]]]
 
 
 class Host(Protocol):
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None: ...
-    def tell(self, rank: int, line: str) -> None:
-        """Writes to the rank's supervisor_link, if it runs here."""
+    def send_line(self, rank: int, line: str) -> None:
+        """Writes to the rank's supervisor_link, if the rank runs on this host."""
 
     def check(self) -> None:
         """Reports the ranks that have ended."""
@@ -37,21 +40,23 @@ class Host(Protocol):
     def close(self) -> None: ...
 
 
-class Pump:
-    """Reads from many pipes and sockets, and hands each one's bytes to its function."""
+class EventLoop:
+    """Waits on many pipes and sockets, and passes the bytes of each to its callback."""
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 
-    def add(self, source: IO[bytes] | socket.socket | None, take: Callable[[bytes], None]) -> None:
-        """`take` gets no bytes at the end. The source is closed then, or with the pump."""
+    def add(
+        self, source: IO[bytes] | socket.socket | None, callback: Callable[[bytes], None]
+    ) -> None:
+        """At the end of the stream, the source is closed and `callback` gets empty bytes."""
         assert source is not None
-        self._selector.register(source, selectors.EVENT_READ, (source, take))
+        self._selector.register(source, selectors.EVENT_READ, (source, callback))
 
     def run(self, timeout: float) -> bool:
         ready = self._selector.select(timeout)
         for key, _ in ready:
-            source, take = key.data
+            source, callback = key.data
             try:
                 data = os.read(key.fd, 1 << 16)
             except ConnectionError:
@@ -59,11 +64,11 @@ class Pump:
             if not data:
                 self._selector.unregister(source)
                 source.close()
-            take(data)
+            callback(data)
         return bool(ready)
 
     def drain(self) -> None:
-        for _ in range(100):  # a child that has escaped us could write for ever
+        for _ in range(100):  # bounded, since a child that we could not kill may write for ever
             if not self.run(0):
                 return
 
@@ -74,8 +79,8 @@ class Pump:
 
 
 class LocalHost:
-    def __init__(self, pump: Pump, listen: Listener) -> None:
-        self._pump, self._listen = pump, listen
+    def __init__(self, loop: EventLoop, on_event: EventHandler) -> None:
+        self._loop, self._on_event = loop, on_event
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._links: dict[int, socket.socket] = {}
         self.running: set[int] = set()
@@ -88,7 +93,10 @@ class LocalHost:
         listener: socket.socket | None,
         stdin: bool = False,
     ) -> None:
-        """`listener` is rank 0's. With `stdin`, rank 0 reads ours."""
+        """Starts a process for each rank.
+
+        Rank 0 inherits `listener`, and with `stdin` also this process's standard input.
+        """
         env = {"PYTHONUNBUFFERED": "1", **os.environ, **env}
         if not any(env.get(name) for name in cores.THREAD_VARIABLES):
             threads = max(cores.usable() // len(ranks), 1)
@@ -97,7 +105,7 @@ class LocalHost:
             arguments, fds = command(rank)
             ours, theirs = socket.socketpair()
             self._links[rank] = ours
-            self._pump.add(ours, self._forward(rank, "report"))
+            self._loop.add(ours, self._forward(rank, "report"))
             sockets = {supervisor_link.REPORTS: theirs.fileno()}
             if rank == 0 and listener:
                 sockets[supervisor_link.LISTENER] = listener.fileno()
@@ -110,23 +118,26 @@ class LocalHost:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     pass_fds=[*fds, *sockets.values()],
-                    start_new_session=True,  # so that each signal reaches it once, through us
+                    start_new_session=True,  # so that it gets each signal once, from the launcher
                 )
             self.running.add(rank)
-            self._pump.add(process.stdout, self._forward(rank, "stdout"))
-            self._pump.add(process.stderr, self._forward(rank, "stderr"))
+            self._loop.add(process.stdout, self._forward(rank, "stdout"))
+            self._loop.add(process.stderr, self._forward(rank, "stderr"))
 
     def _forward(self, rank: int, kind: str) -> Callable[[bytes], None]:
-        return lambda data: self._listen(Event(rank, kind, data))
+        return lambda data: self._on_event(Event(rank, kind, data))
 
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None:
-        """A rank is not reaped until the end, so its process group's id cannot have been reused."""
+        """Signals each rank's process group.
+
+        Ranks are not reaped until `close`, so a group's id cannot have been reused.
+        """
         for rank, process in self._processes.items():
             if ranks is None or rank in ranks:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, number)
 
-    def tell(self, rank: int, line: str) -> None:
+    def send_line(self, rank: int, line: str) -> None:
         if rank in self._links:
             with contextlib.suppress(OSError):
                 self._links[rank].send(line.encode(), socket.MSG_DONTWAIT)
@@ -135,8 +146,8 @@ class LocalHost:
         for rank in sorted(self.running):
             if (status := _status(self._processes[rank])) is not None:
                 self.running.remove(rank)
-                self._pump.drain()
-                self._listen(Event(rank, "status", str(status).encode()))
+                self._loop.drain()
+                self._on_event(Event(rank, "status", str(status).encode()))
 
     def close(self) -> None:
         self.signal(signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Passing a rank's output on in whole lines, so that ranks do not write into each other's."""
+"""Forwards a rank's output in whole lines, so that the lines of different ranks do not mix."""
 
 import codecs
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from pycollective._errors import writing
 
-PATIENCE_SECONDS = 0.5  # after which a terminal is shown an unfinished line, such as a prompt
+PARTIAL_LINE_SECONDS = 0.5  # after this, a terminal is shown an unfinished line, such as a prompt
 LINE_LIMIT = 1 << 20
 
 
@@ -32,7 +32,7 @@ class LineRelay:
         self._pending += data[end:]
 
     def flush(self, finished: bool = False) -> None:
-        overdue = self._is_terminal and time.monotonic() > self._since + PATIENCE_SECONDS
+        overdue = self._is_terminal and time.monotonic() > self._since + PARTIAL_LINE_SECONDS
         if self._pending and (finished or overdue or len(self._pending) > LINE_LIMIT):
             self._write(self._pending)
             self._pending = b""

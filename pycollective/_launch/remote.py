@@ -1,7 +1,8 @@
-"""The ranks on another host: ssh starts an agent there, which runs them and tells us all they do.
+"""Runs ranks on another host, through an agent that ssh starts there.
 
-Each side writes lines of JSON. The command, its arguments and the token go that way too, so they
-meet no shell and show in no process list. The agent kills its ranks when its input ends.
+The launcher and the agent exchange lines of JSON. The command, its arguments and the token travel
+that way too, so no shell parses them and no process list shows them. The agent forwards its ranks'
+events, and kills the ranks when its input ends.
 """
 
 import base64
@@ -15,20 +16,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pycollective._bootstrap import network
-from pycollective._launch.host import Event, Listener, LocalHost, Pump
+from pycollective._launch.host import Event, EventHandler, EventLoop, LocalHost
 from pycollective._version import VERSION
 
-MARK = b"pycollective:"  # a login script may write lines of its own
+MARK = b"pycollective:"  # starts each of the agent's lines, since a login script may print too
 SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=10")
 
 
-def _lines(take: Callable[[bytes], None], ended: Callable[[], None]) -> Callable[[bytes], None]:
+def _lines(on_line: Callable[[bytes], None], ended: Callable[[], None]) -> Callable[[bytes], None]:
+    """Returns a callback for the event loop, which splits a stream into lines."""
     pending = bytearray()
 
     def feed(data: bytes) -> None:
         *lines, pending[:] = (pending + data).split(b"\n")
         for line in lines:
-            take(bytes(line))
+            on_line(bytes(line))
         if not data:
             ended()
 
@@ -37,13 +39,18 @@ def _lines(take: Callable[[bytes], None], ended: Callable[[], None]) -> Callable
 
 class RemoteHost:
     def __init__(
-        self, name: str, ranks: Sequence[int], ssh: Sequence[str], pump: Pump, listen: Listener
+        self,
+        name: str,
+        ranks: Sequence[int],
+        ssh: Sequence[str],
+        loop: EventLoop,
+        on_event: EventHandler,
     ) -> None:
-        self.name, self._ranks, self._listen = name, ranks, listen
-        self.greeting: dict[str, Any] | None = None
+        self.name, self._ranks, self._on_event = name, ranks, on_event
+        self.handshake: dict[str, Any] | None = None
         self.ended = False
         agent = [sys.executable, "-m", __name__, *(["listen"] if 0 in ranks else [])]
-        options = [word for option in SSH_OPTIONS for word in ("-o", option)]
+        options = [part for option in SSH_OPTIONS for part in ("-o", option)]
         self._ssh = subprocess.Popen(
             [*ssh, "-T", *options, name, shlex.join(agent)],
             stdin=subprocess.PIPE,
@@ -51,23 +58,23 @@ class RemoteHost:
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
-        pump.add(self._ssh.stdout, _lines(self._hear, self._end))
-        pump.add(self._ssh.stderr, lambda data: listen(Event(ranks[0], "stderr", data)))
+        loop.add(self._ssh.stdout, _lines(self._receive, self._end))
+        loop.add(self._ssh.stderr, lambda data: on_event(Event(ranks[0], "stderr", data)))
 
-    def _hear(self, line: bytes) -> None:
+    def _receive(self, line: bytes) -> None:
         _, mark, text = line.partition(MARK)
-        if mark and self.greeting is None:
-            self.greeting = json.loads(text)
+        if mark and self.handshake is None:
+            self.handshake = json.loads(text)
         elif mark:
             rank, kind, data = json.loads(text)
-            self._listen(Event(rank, kind, base64.b64decode(data)))
+            self._on_event(Event(rank, kind, base64.b64decode(data)))
 
     def _end(self) -> None:
         self.ended = True
         for rank in self._ranks:
-            self._listen(Event(rank, "lost", self.name.encode()))
+            self._on_event(Event(rank, "lost", self.name.encode()))
 
-    def _say(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         assert self._ssh.stdin is not None
         data = json.dumps(message).encode() + b"\n"
         with contextlib.suppress(OSError, ValueError):
@@ -75,16 +82,16 @@ class RemoteHost:
                 data = data[os.write(self._ssh.stdin.fileno(), data) :]
 
     def start(self, arguments: Sequence[str], env: dict[str, str]) -> None:
-        self._say(
+        self._send(
             {"ranks": list(self._ranks), "arguments": arguments, "env": env, "cwd": os.getcwd()}
         )
 
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None:
-        self._say({"signal": number, "ranks": ranks})
+        self._send({"signal": number, "ranks": ranks})
 
-    def tell(self, rank: int, line: str) -> None:
+    def send_line(self, rank: int, line: str) -> None:
         if rank in self._ranks:
-            self._say({"tell": line, "rank": rank})
+            self._send({"line": line, "rank": rank})
 
     def check(self) -> None:
         pass
@@ -104,31 +111,34 @@ def _write(message: object) -> None:
 
 
 def agent(listens: bool) -> None:
-    pump = Pump()
-    host = LocalHost(pump, lambda e: _write([e.rank, e.kind, base64.b64encode(e.data).decode()]))
+    """The main function on the other host. With `listens`, it opens rank 0's port."""
+    loop = EventLoop()
+    host = LocalHost(loop, lambda e: _write([e.rank, e.kind, base64.b64encode(e.data).decode()]))
     listener = network.listen(None) if listens else None
     port = listener.getsockname()[1] if listener else None
-    # The launcher's address and this host's, as ssh found them.
+    # The launcher's address and this host's, as the ssh connection has them.
     ends = os.environ.get("SSH_CONNECTION", "").split()[0:3:2]
-    _write({"version": VERSION, "port": port, "ends": ends})
+    _write({"version": VERSION, "port": port, "ssh_addresses": ends})
 
-    def obey(line: bytes) -> None:
-        order = json.loads(line)
-        if "signal" in order:
-            return host.signal(order["signal"], order["ranks"])
-        if "tell" in order:
-            return host.tell(order["rank"], order["tell"])
-        if not os.path.isdir(order["cwd"]):
-            sys.exit(f"pycollective: this host has no folder {order['cwd']}")
-        os.chdir(order["cwd"])
-        host.start(order["ranks"], lambda rank: (order["arguments"], ()), order["env"], listener)
+    def execute(line: bytes) -> None:
+        request = json.loads(line)
+        if "signal" in request:
+            return host.signal(request["signal"], request["ranks"])
+        if "line" in request:
+            return host.send_line(request["rank"], request["line"])
+        if not os.path.isdir(request["cwd"]):
+            sys.exit(f"pycollective: this host has no folder {request['cwd']}")
+        os.chdir(request["cwd"])
+        host.start(
+            request["ranks"], lambda rank: (request["arguments"], ()), request["env"], listener
+        )
         if listener:
             listener.close()
 
-    pump.add(sys.stdin.buffer, _lines(obey, sys.exit))
+    loop.add(sys.stdin.buffer, _lines(execute, sys.exit))
     with contextlib.closing(host), contextlib.suppress(BrokenPipeError):
         while True:
-            pump.run(0.02)
+            loop.run(0.02)
             host.check()
 
 

@@ -1,4 +1,4 @@
-"""Watches over the ranks of a job, wherever they run, and decides when and how it ends."""
+"""Monitors the ranks of a job, on all its hosts, and decides when the job ends."""
 
 import itertools
 import secrets
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pycollective._bootstrap import network, supervisor_link
 from pycollective._errors import Blame, root_cause
-from pycollective._launch.host import Command, Event, Host, LocalHost, Pump
+from pycollective._launch.host import Command, Event, EventLoop, Host, LocalHost
 from pycollective._launch.output import LineRelay
 
 
@@ -19,13 +19,13 @@ class Rank:
     unread: bytes = b""
     reports: set[str] = field(default_factory=set)
     shrinking: bool = False
-    gave_up_on: set[int] = field(default_factory=set)
-    told_of: set[int] = field(default_factory=set)  # the ranks whose end we have told it of
+    cut_off: set[int] = field(default_factory=set)  # the ranks whose heartbeats it has missed
+    notified_of: set[int] = field(default_factory=set)  # the ranks whose exit it has been sent
     status: int | None = None
     ended: float = 0
-    killed: bool = False  # by us, for another's failure
-    cause: str = ""  # where its status does not tell
-    written_off: bool = False  # the others have shrunk the job, and go on without it
+    killed: bool = False  # by the supervisor, because another rank failed
+    cause: str = ""  # why it ended, if its exit status does not say
+    excluded: bool = False  # the others have called shrink(), and go on without it
 
     @property
     def blame(self) -> Blame:
@@ -34,7 +34,7 @@ class Rank:
         return Blame.SECONDARY if supervisor_link.SECONDARY in self.reports else Blame.RAISED
 
     @property
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         if self.cause:
             return self.cause
         if self.status == 0:
@@ -45,7 +45,7 @@ class Rank:
 
 
 class Supervisor:
-    """A context manager: on leaving it, no rank and no child of a rank is left."""
+    """Runs a job's ranks. Leaving its `with` block kills every rank, and their children."""
 
     def __init__(self, size: int, prefix: bool = False) -> None:
         streams, failed = ("stdout", "stderr"), self._output_failed
@@ -54,7 +54,7 @@ class Supervisor:
             for n in range(size)
         ]
         self.env = {"PYCOLLECTIVE_SIZE": str(size), "PYCOLLECTIVE_TOKEN": secrets.token_hex(32)}
-        self.pump = Pump()
+        self.loop = EventLoop()
         self.hosts: list[Host] = []
         self._deadline: float | None = None
         self._interrupted = False
@@ -66,14 +66,14 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         for host in self.hosts:
             host.close()
-        self.pump.drain()
-        self.pump.close()
+        self.loop.drain()
+        self.loop.close()
         for rank in self.ranks:
             for relay in rank.relays.values():
                 relay.flush(finished=True)
 
     def add_local_host(self) -> LocalHost:
-        self.hosts.append(host := LocalHost(self.pump, self.hear))
+        self.hosts.append(host := LocalHost(self.loop, self.handle))
         return host
 
     def start_here(self, command: Command, stdin: bool = False) -> None:
@@ -82,14 +82,14 @@ class Supervisor:
             ranks = range(len(self.ranks))
             self.add_local_host().start(ranks, command, self.env | address, listener, stdin)
 
-    def hear(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         rank = self.ranks[event.rank]
         if event.kind in rank.relays:
             rank.relays[event.kind].feed(event.data)
         elif event.kind == "report":
             *lines, rank.unread = (rank.unread + event.data).split(b"\n")
-            for word, *numbers in (line.decode().split() for line in lines):
-                self._note(rank, word, [int(number) for number in numbers])
+            for report, *numbers in (line.decode().split() for line in lines):
+                self._record(rank, report, [int(number) for number in numbers])
         elif rank.status is None:
             rank.status, rank.ended = (
                 255 if event.kind == "lost" else int(event.data),
@@ -98,50 +98,54 @@ class Supervisor:
             if event.kind == "lost":
                 rank.cause = f"was lost with the connection to {event.data.decode()}"
 
-    def _note(self, rank: Rank, word: str, numbers: list[int]) -> None:
-        rank.reports.add(word)
-        if word == supervisor_link.SILENT:
-            rank.gave_up_on.update(numbers)
-        elif word in (supervisor_link.SHRINKING, supervisor_link.SHRUNK):
-            rank.shrinking = word == supervisor_link.SHRINKING
+    def _record(self, rank: Rank, report: str, numbers: list[int]) -> None:
+        rank.reports.add(report)
+        if report == supervisor_link.SILENT:
+            rank.cut_off.update(numbers)
+        elif report in (supervisor_link.SHRINKING, supervisor_link.SHRUNK):
+            rank.shrinking = report == supervisor_link.SHRINKING
             for number in numbers:
-                self.ranks[number].written_off = True
+                self.ranks[number].excluded = True
 
     def signal(self, number: int) -> None:
         for host in self.hosts:
             host.signal(number)
 
     def interrupt(self) -> None:
-        """The job must end, whether or not the ranks heed a signal."""
+        """Makes the job end after the grace period, even if the ranks ignore signals."""
         self._interrupted = True
 
     def _output_failed(self, error: OSError) -> None:
-        """The job's output goes to a full disk, or to a pipe that has been closed, as by head."""
+        """Ends the job when its output cannot be written: a full disk, or a closed pipe."""
         if self._output_error is None:
             self._output_error = error
             self.interrupt()
             self.signal(signal.SIGTERM)
 
     def wait(self) -> Rank | None:
-        """Returns when the job has ended: the rank that failed first, or None. If it ended because
-        its output could not be written, this raises that OSError, as print would."""
+        """Waits for the job to end, and returns the rank that failed first, or None.
+
+        If the job ended because its output could not be written, this raises that OSError.
+        """
         while running := self._awaited():
             now = time.monotonic()
             ended = [rank for rank in self.ranks if rank.status is not None]
-            given_up = {n for rank in ended if not rank.written_off for n in rank.gave_up_on}
-            deserted = all(rank.number in given_up for rank in running)
+            unreachable = {n for rank in ended if not rank.excluded for n in rank.cut_off}
+            only_cut_off_left = all(rank.number in unreachable for rank in running)
             recovering = any(rank.shrinking for rank in running)
-            if not self._interrupted and (recovering or not (deserted or self._failures())):
+            if not self._interrupted and (
+                recovering or not (only_cut_off_left or self._failures())
+            ):
                 self._deadline = None
             elif self._deadline is None:
                 self._deadline = now + supervisor_link.GRACE_SECONDS
             elif now > self._deadline:
                 for rank in running:
                     rank.status, rank.ended = -signal.SIGKILL, now
-                    rank.killed = rank.number not in given_up
+                    rank.killed = rank.number not in unreachable
                     rank.cause = "" if rank.killed else "stopped answering"
-            self._bear_witness([rank for rank in running if rank.shrinking], ended)
-            self.pump.run(0.02)
+            self._notify_of_exits([rank for rank in running if rank.shrinking], ended)
+            self.loop.run(0.02)
             for host in self.hosts:
                 host.check()
             for rank in self.ranks:
@@ -152,21 +156,24 @@ class Supervisor:
             raise self._output_error
         return root_cause((rank.blame, rank.ended, rank) for rank in self._failures())
 
-    def _bear_witness(self, shrinking: list[Rank], ended: list[Rank]) -> None:
-        """Tells ranks of the deaths that we have seen, which a broken connection cannot prove to
-        them. One that was cut off must not hear of the deaths of those who went on without it."""
+    def _notify_of_exits(self, shrinking: list[Rank], ended: list[Rank]) -> None:
+        """Tells the ranks that are in shrink() which ranks have exited.
+
+        A broken connection does not prove that to them. A rank that was cut off is not told of
+        the exit of those that went on without it, or it might go on as a second job.
+        """
         for rank, dead in itertools.product(shrinking, ended):
-            seen = not dead.cause and rank.number not in dead.gave_up_on
-            if seen and dead.number not in rank.told_of:
-                rank.told_of.add(dead.number)
+            seen = not dead.cause and rank.number not in dead.cut_off
+            if seen and dead.number not in rank.notified_of:
+                rank.notified_of.add(dead.number)
                 for host in self.hosts:
-                    host.tell(rank.number, f"{dead.number}\n")
+                    host.send_line(rank.number, f"{dead.number}\n")
 
     def _awaited(self) -> list[Rank]:
-        """A rank that the others have shrunk away may still be at work, unless it was cut off."""
-        silent = {number for rank in self.ranks for number in rank.gave_up_on}
+        """The running ranks to wait for. That includes excluded ones, unless they were cut off."""
+        silent = {number for rank in self.ranks for number in rank.cut_off}
         running = [rank for rank in self.ranks if rank.status is None]
-        return [rank for rank in running if not (rank.written_off and rank.number in silent)]
+        return [rank for rank in running if not (rank.excluded and rank.number in silent)]
 
     def _failures(self) -> list[Rank]:
         joining = any(supervisor_link.JOINING in rank.reports for rank in self.ranks)
@@ -174,6 +181,6 @@ class Supervisor:
             rank
             for rank in self.ranks
             if rank.status is not None
-            and not rank.written_off
+            and not rank.excluded
             and (rank.status or (joining and supervisor_link.JOINING not in rank.reports))
         ]

@@ -1,4 +1,4 @@
-"""What every `run` does with the function that it is given, and with a rank's exception."""
+"""Checks the arguments of every `run`, and carries a rank's result or exception to the caller."""
 
 import contextlib
 import pickle
@@ -13,7 +13,7 @@ from pycollective._errors import Blame, PeerError
 
 
 class RemoteTraceback(Exception):
-    """Stands as the cause of a rank's exception, to show where that rank raised it."""
+    """Set as the cause of a rank's exception, to show that rank's traceback."""
 
 
 def check(fn: object, args: object, settings: Settings) -> None:
@@ -75,7 +75,7 @@ class Outcome(NamedTuple):
             error: BaseException = pickle.loads(self.pickled)
         except Exception:
             error = RuntimeError(f"rank {rank} raised {trace.strip().splitlines()[-1]}")
-        if isinstance(error, SystemExit):  # which would end the caller without a word
+        if isinstance(error, SystemExit):  # raising it here would end the caller silently
             code = error.args[0] if error.args else None  # Dask's way of pickling it drops .code
             error = PeerError(f"rank {rank} called sys.exit({code!r}).", [rank])
         error.__cause__ = RemoteTraceback(f"on rank {rank}:\n\n{trace}")

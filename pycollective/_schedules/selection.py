@@ -65,7 +65,30 @@ PRICES = {
 
 
 def algorithms(collective: str) -> tuple[str, ...]:
-    """The names that `algorithm=` takes for a collective, such as "allreduce"."""
+    """Returns the names that a collective's `algorithm` keyword takes.
+
+    Parameters
+    ----------
+    collective : str
+        The name of a method of `Communicator`, such as "allreduce".
+
+    Returns
+    -------
+    tuple of str
+        The names. The last is "native", which is MPI's own collective on the MPI transport, and
+        the default algorithm elsewhere.
+
+    Raises
+    ------
+    ValueError
+        If `collective` is not one that takes an algorithm.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> pc.algorithms("broadcast")
+    ('binomial', 'chain', 'native')
+    """
     known = sorted({name for row in TABLE.values() for name in row})
     if collective not in known:
         raise ValueError(

@@ -13,9 +13,34 @@ from pycollective._values import _rows, arrays, kind, subclasses
 
 
 class Sparse:
-    """`values[i]`, a number or a row, belongs to `indices[i]`. Indices may repeat, in any order.
+    """A sparse array: a number, or a row of numbers, for each of some integer indices.
 
-    A reduction adds up each index's values, and returns the indices sorted and unique.
+    A reduction ("sum" or "mean") adds up the values of each index over all ranks, and returns the
+    indices sorted and unique. Ranks may hold different indices.
+
+    Parameters
+    ----------
+    indices : array_like of int, of shape (n,)
+        Any integers that fit int64. They may repeat, and be in any order.
+    values : array_like, of shape (n, ...)
+        `values[i]` belongs to `indices[i]`. An array is not copied.
+
+    Raises
+    ------
+    TypeError
+        If the indices are not integers, or the values cannot be added.
+    ValueError
+        If the shapes do not match, or an index does not fit int64.
+
+    Examples
+    --------
+    On rank 0 of 2 ranks:
+
+    >>> import pycollective as pc
+    >>> comm = pc.init()
+    >>> total = comm.allreduce(pc.Sparse([7, comm.rank], [1.0, 5.0]))
+    >>> total.indices, total.values
+    (array([0, 1, 7]), array([5., 5., 2.]))
     """
 
     __module__ = "pycollective"
@@ -39,10 +64,12 @@ class Sparse:
 
     @property
     def indices(self) -> NDArray[np.int64]:
+        """The indices, as a one-dimensional int64 array."""
         return self._indices
 
     @property
     def values(self) -> NDArray[Any]:
+        """The values, as an array with a number or a row for each index."""
         return self._values
 
     def __repr__(self) -> str:
@@ -53,13 +80,13 @@ class Sparse:
 
 
 def coalesce(x: Sparse) -> Sparse:
-    """A copy with sorted, unique indices."""
+    """Returns a copy with sorted, unique indices, in which the values of each are added up."""
     values = arrays.plain(x.values, "sum")
     return Sparse(*_rows.coalesce(x.indices, values, sum_kernel(values.dtype)))
 
 
 def add(a: Sparse, b: Sparse) -> Sparse:
-    """The sum of two that are coalesced."""
+    """Returns the sum of two Sparse arrays whose indices are sorted and unique."""
     return Sparse(
         *_rows.merge(a.indices, a.values, b.indices, b.values, sum_kernel(a.values.dtype))
     )

@@ -1,8 +1,7 @@
-"""Jobs on Dask: each rank is a task on a worker of its own.
+"""Runs a job on Dask, with each rank as a task on a worker of its own.
 
-from pycollective import dask
-
-totals = dask.map_shards(lambda comm, rows: comm.allreduce(rows.sum()), array)
+`run` starts a given number of ranks, and `map_shards` gives each rank its rows of a Dask array or
+dataframe. pycollective must be installed on the client and on every worker.
 """
 
 import asyncio
@@ -13,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
+from pycollective._comm.annotations import Transport
 from pycollective._errors import CollectiveError, PeerError
 from pycollective._launch import task
 from pycollective._launch.workers import driver
@@ -36,20 +36,60 @@ def run(
     args: Sequence[Any] = (),
     *,
     client: Any = None,
-    transport: str = "auto",
+    transport: Transport = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
 ) -> list[T]:
-    """Calls fn(comm, *args) on `nprocs` workers of `client`, or of the current client, and returns
-    the results in rank order. If a rank fails, this raises its exception. The other keywords are
-    `pc.init`'s."""
+    """Calls `fn(comm, *args)` on several Dask workers, and returns their results.
+
+    Parameters
+    ----------
+    fn : callable
+        The function to call. Its first argument is the rank's `Communicator`. It is sent by
+        cloudpickle, so it may be a lambda, a closure or a function from a notebook.
+    nprocs : int
+        The number of ranks. They run on the least busy workers, one on each.
+    args : tuple, optional
+        Further arguments for `fn`. Each rank gets its own copy. An item that is a Dask future
+        arrives as its value.
+    client : distributed.Client, optional
+        The cluster's client, which must not be asynchronous. The default is the current client.
+    transport, timeout, join_timeout, silence_timeout, allow_pickle
+        The job's settings, as in `pycollective.init`.
+
+    Returns
+    -------
+    list
+        What `fn` returned on each rank, in rank order.
+
+    Raises
+    ------
+    TypeError
+        If an argument has the wrong type, or `fn`, `args` or a result cannot be pickled.
+    RuntimeError
+        If no Dask client is running.
+    CollectiveError
+        If Dask has too few workers, or other work holds them for too long.
+    PeerError
+        If a worker dies.
+    Exception
+        The exception of the first rank to fail, with that rank's traceback as its cause.
+
+    Examples
+    --------
+    >>> from dask.distributed import Client
+    >>> import pycollective.dask
+    >>> with Client(n_workers=2, dashboard_address=None):
+    ...     print(pycollective.dask.run(lambda comm, x: comm.allreduce(x), nprocs=2, args=(21,)))
+    [42, 42]
+    """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
     task.check(fn, args, settings)
     size, client = task.size_of(nprocs), _client(client)
-    order = _pack(fn, args)
-    return _run(client, _workers(client, size)[:size], order, [()] * size, settings, join_timeout)
+    packed = _pack(fn, args)
+    return _run(client, _workers(client, size)[:size], packed, [()] * size, settings, join_timeout)
 
 
 def map_shards(
@@ -58,25 +98,72 @@ def map_shards(
     args: Sequence[Any] = (),
     *,
     client: Any = None,
-    transport: str = "auto",
+    transport: Transport = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
 ) -> list[T]:
-    """Calls fn(comm, partition, *args) on every worker, or on as many as `data` has partitions.
+    """Calls `fn(comm, rows, *args)` on every Dask worker, each with its share of `data`.
 
-    `data` is a Dask array or dataframe, or a tuple of them with the same rows, such as (X, y). A
-    rank gets a run of consecutive partitions, joined into one, so rank order is row order."""
+    If `data` has fewer partitions than there are workers, there is one rank for each partition.
+
+    Parameters
+    ----------
+    fn : callable
+        The function to call. Its first argument is the rank's `Communicator`. It is sent by
+        cloudpickle, so it may be a lambda, a closure or a function from a notebook.
+    data : Dask array or dataframe, or a tuple of them
+        The rows. The items of a tuple, such as `(X, y)`, must have the same rows. A rank gets a
+        copy of some consecutive partitions, joined into one, so rank order is row order.
+    args : tuple, optional
+        Further arguments for `fn`. Each rank gets its own copy. An item that is a Dask future
+        arrives as its value.
+    client : distributed.Client, optional
+        The cluster's client, which must not be asynchronous. The default is the current client.
+    transport, timeout, join_timeout, silence_timeout, allow_pickle
+        The job's settings, as in `pycollective.init`.
+
+    Returns
+    -------
+    list
+        What `fn` returned on each rank, in rank order.
+
+    Raises
+    ------
+    TypeError
+        If an argument has the wrong type, or `fn`, `args` or a result cannot be pickled.
+    ValueError
+        If the items of `data` do not have the same rows.
+    RuntimeError
+        If no Dask client is running.
+    CollectiveError
+        If Dask has too few workers, or other work holds them for too long.
+    PeerError
+        If a worker dies.
+    Exception
+        The exception of the first rank to fail, with that rank's traceback as its cause.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> from dask.distributed import Client
+    >>> import pycollective.dask
+    >>> def total(comm, rows):
+    ...     return int(comm.allreduce(rows.sum()))
+    >>> with Client(n_workers=2, dashboard_address=None):
+    ...     print(pycollective.dask.map_shards(total, da.arange(100, chunks=10)))
+    [4950, 4950]
+    """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
     task.check(fn, args, settings)
-    client, order = _client(client), _pack(fn, args)
+    client, packed = _client(client), _pack(fn, args)
     partitions = _shards.partitions(data)
     _workers(client, 1, min(len(partitions), _replacement.slots))
     held = _shards.compute(client, partitions)
     workers, runs = _shards.place(client, held, _workers(client, 1))
     shards = [(isinstance(data, tuple), run) for run in runs]
-    return _run(client, workers, order, shards, settings, join_timeout)
+    return _run(client, workers, packed, shards, settings, join_timeout)
 
 
 def _client(client: Any) -> Any:
@@ -93,7 +180,7 @@ def _client(client: Any) -> Any:
 
 
 def _pack(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[bytes, dict[int, Any]]:
-    """An argument that is a future goes beside the pickle, for Dask to fetch its value."""
+    """Pickles `fn` and `args`. Futures are kept out of the pickle, so that Dask fetches them."""
     futures = {i: arg for i, arg in enumerate(args) if isinstance(arg, distributed.Future)}
     plain = [None if i in futures else arg for i, arg in enumerate(args)]
     _refuse_futures(plain)
@@ -117,7 +204,10 @@ def _refuse_futures(args: list[Any]) -> None:
 
 
 def _workers(client: Any, needed: int, wanted: int = 0) -> list[str]:
-    """Those that take tasks, the least busy first. After a loss, it waits for `wanted` of them."""
+    """Returns the running workers, the least busy first.
+
+    Soon after a worker was lost, it waits until there are `wanted` of them.
+    """
     found: list[str] = []
 
     def count() -> int:
@@ -143,12 +233,12 @@ def _workers(client: Any, needed: int, wanted: int = 0) -> list[str]:
 def _run(
     client: Any,
     workers: list[str],
-    order: tuple[bytes, dict[int, Any]],
+    packed: tuple[bytes, dict[int, Any]],
     shards: Sequence[tuple[Any, ...]],
     settings: Settings,
     join_timeout: float,
 ) -> list[Any]:
-    job, patience = secrets.token_hex(16), driver.patience(join_timeout, settings)
+    job, slot_timeout = secrets.token_hex(16), driver.slot_timeout(join_timeout, settings)
     keys = [f"pycollective-{job}-{rank}" for rank in range(len(workers))]
     count = len(client.nthreads())
 
@@ -168,24 +258,26 @@ def _run(
         return lost(rank, error) if died else error
 
     async def outcome(rank: int, future: Any) -> Any:
-        answers = await client.run(_tasks.has_begun, keys[rank], patience, workers=[workers[rank]])
-        if not answers[workers[rank]]:
-            raise driver.busy(len(workers), "workers", patience)
+        started = await client.run(
+            _tasks.has_started, keys[rank], slot_timeout, workers=[workers[rank]]
+        )
+        if not started[workers[rank]]:
+            raise driver.busy(len(workers), "workers", slot_timeout)
         return await future
 
     with contextlib.ExitStack() as stack:
-        [sent] = client.scatter([order[0]], workers=workers[:1], hash=False)
+        [sent] = client.scatter([packed[0]], workers=workers[:1], hash=False)
         stack.callback(sent.release)
-        answers = client.run(
-            _tasks.seat, workers, keys, settings, workers=workers, on_error="return"
+        join_infos = client.run(
+            _tasks.register, workers, keys, settings, workers=workers, on_error="return"
         )
         for rank, worker in enumerate(workers):
-            if isinstance(answers[worker], BaseException):
-                raise explain(rank, answers[worker])
+            if isinstance(join_infos[worker], BaseException):
+                raise explain(rank, join_infos[worker])
         futures = []
         for rank, (key, worker) in enumerate(zip(keys, workers, strict=True)):
             options = {"key": key, "workers": [worker], "retries": 0, "priority": _PRIORITY}
-            call = key.encode(), rank, answers[workers[0]], sent, order[1], *shards[rank]
+            call = key.encode(), rank, join_infos[workers[0]], sent, packed[1], *shards[rank]
             future = client.submit(_tasks.work, *call, **options)
             stack.callback(future.release)
             loop = client.loop.asyncio_loop

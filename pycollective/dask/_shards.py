@@ -1,17 +1,17 @@
-"""From Dask collections to one shard of rows for each rank."""
+"""Divides Dask collections into one shard of rows for each rank."""
 
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-Partitions = list[list[Any]]  # by run of rows, then by collection
+Partitions = list[list[Any]]  # indexed by partition, and then by collection
 
 _ADVICE = "If they come from one dataframe, persist() it first, or pass its columns as dataframes."
 
 
 def partitions(data: Any) -> Partitions:
-    """As delayed values. Each holds whole rows."""
+    """Returns the partitions of `data` as delayed values, each of which holds whole rows."""
     import dask
 
     collections = data if isinstance(data, tuple) else (data,)
@@ -60,8 +60,11 @@ def _columns(collections: tuple[Any, ...], optimize_frames: bool) -> list[list[A
 
 
 def _refuse_separate_shuffles(collections: tuple[Any, ...]) -> None:
-    """A shuffle on disk gives another order each time. An array that was made from a frame has its
-    own copy of the frame's tasks, and no index by which `join` could tell."""
+    """Raises if the items have separate shuffles on disk, which give a new order each time.
+
+    An array that was made from a frame has its own copy of the frame's tasks, and no index by
+    which `join` could notice the difference.
+    """
     from dask.utils import key_split
 
     if len(collections) == 1 or not any(map(_is_array, collections)):
@@ -78,7 +81,7 @@ def _refuse_separate_shuffles(collections: tuple[Any, ...]) -> None:
 
 
 def compute(client: Any, delayed: Partitions) -> Partitions:
-    """As futures, once all are in the workers' memory."""
+    """Computes the partitions, and returns their futures once all are in the workers' memory."""
     import distributed
 
     persisted = iter(client.persist([one for row in delayed for one in row]))
@@ -88,7 +91,7 @@ def compute(client: Any, delayed: Partitions) -> Partitions:
 
 
 def wait(futures: list[Any]) -> None:
-    """Raises the first error among them, and fetches no result."""
+    """Waits for the futures without fetching their results, and raises the first error."""
     import distributed
 
     for future in distributed.as_completed(futures, futures[0].client.loop) if futures else ():
@@ -97,8 +100,11 @@ def wait(futures: list[Any]) -> None:
 
 
 def place(client: Any, held: Partitions, workers: list[str]) -> tuple[list[str], list[Partitions]]:
-    """Each rank's worker and partitions. Which rows a rank gets does not depend on where Dask has
-    put them, so that a second run gives the same bits; which worker it gets does."""
+    """Chooses each rank's worker and partitions.
+
+    A rank's rows do not depend on where Dask has put them, so a second run gives the same bits.
+    The rank then goes to a free worker that holds as many of them as possible.
+    """
     splits = np.array_split(np.arange(len(held)), min(len(held), len(workers)))
     runs = [[held[index] for index in split] for split in splits]
     holders = client.who_has([future for row in held for future in row])
@@ -120,7 +126,7 @@ def place(client: Any, held: Partitions, workers: list[str]) -> tuple[list[str],
 
 
 def join(several: bool, run: Partitions) -> Any:
-    """A copy, so that a rank cannot change what the cluster holds."""
+    """Concatenates a rank's partitions into a copy, so that it cannot change the cluster's data."""
     from dask.utils import is_dataframe_like, is_series_like
 
     for row in run:

@@ -1,4 +1,4 @@
-"""What runs in a Dask worker: a rank's place, which is kept for it beforehand, and its task."""
+"""The part of a job that runs in a Dask worker: registers a rank, and then runs its task."""
 
 import asyncio
 import copy
@@ -14,20 +14,21 @@ from pycollective._launch.workers import driver
 from pycollective._launch.workers.worker_rank import JoinInfo, WorkerRank
 from pycollective.dask import _shards
 
-# By task key: the ranks that have been announced and have not ended. A task that Dask
-# runs again finds that its place is taken, or gone.
+# The ranks that are registered and have not ended, by task key. If Dask runs a task a second time,
+# its rank has already started or is missing here, so the task fails.
 _worker_ranks: dict[str, WorkerRank] = {}
 
 
-def seat(
+def register(
     workers: list[str], keys: list[str], settings: Settings, dask_worker: Any
 ) -> JoinInfo | None:
+    """Prepares this worker's rank before its task is submitted. Rank 0 returns its address."""
     rank = workers.index(dask_worker.address)
     worker_rank = WorkerRank(rank, settings, exclusive=False)
     hosts = [urlsplit(address).hostname or address for address in workers]
     join_info = None if rank else worker_rank.listen(hosts)
     _worker_ranks[keys[rank]] = worker_rank
-    dask_worker.loop.add_callback(_attend, dask_worker, keys[rank])
+    dask_worker.loop.add_callback(_watch_task, dask_worker, keys[rank])
     return join_info
 
 
@@ -35,9 +36,11 @@ def _state(worker: Any, key: str) -> str | None:
     return getattr(worker.state.tasks.get(key), "state", None)
 
 
-async def _attend(worker: Any, key: str) -> None:
-    """Dask cannot stop a task that it has cancelled, so this makes the rank's calls raise. It also
-    frees the place of a task that never comes."""
+async def _watch_task(worker: Any, key: str) -> None:
+    """Cancels the rank if Dask cancels its task, or if the task never arrives.
+
+    Dask cannot stop a running task itself, so this makes the rank's calls raise.
+    """
     worker_rank, deadline, arrived = _worker_ranks[key], time.monotonic() + JOIN_TIMEOUT, False
     try:
         while key in _worker_ranks:
@@ -48,11 +51,14 @@ async def _attend(worker: Any, key: str) -> None:
             await asyncio.sleep(driver.POLL_SECONDS / 2)
     finally:
         if _worker_ranks.pop(key, None):
-            worker_rank.dismiss("Dask cancelled its task")
+            worker_rank.cancel("Dask cancelled its task")
 
 
-async def has_begun(key: str, seconds: float, dask_worker: Any) -> bool:
-    """False once the task has waited that long for a thread. Fetching its rows does not count."""
+async def has_started(key: str, seconds: float, dask_worker: Any) -> bool:
+    """Waits for the task to start. Returns False if it has had no thread for `seconds`.
+
+    The time that it takes to fetch its rows does not count.
+    """
     deadline = time.monotonic() + seconds
     while key in _worker_ranks and not _worker_ranks[key].started:
         if _state(dask_worker, key) != "ready":
@@ -67,12 +73,15 @@ def work(
     name: bytes,
     rank: int,
     join_info: JoinInfo,
-    order: bytes,
+    pickled: bytes,
     values: dict[int, Any],
     *shard: Any,
 ) -> Outcome:
-    """The key comes as bytes, since Dask would take a str for the task's own result. `values` are
-    those of the futures among the arguments, by position."""
+    """The task that runs one rank.
+
+    `name` is its key, as bytes, since Dask would replace a str by the task's own result. `values`
+    are the values of the futures among the arguments, by position.
+    """
     import distributed
 
     key = name.decode()
@@ -82,7 +91,7 @@ def work(
     worker_rank.started = True
 
     def load() -> tuple[Callable[..., Any], Sequence[Any]]:
-        fn, args = pickle.loads(order)
+        fn, args = pickle.loads(pickled)
         args = [copy.deepcopy(values[i]) if i in values else arg for i, arg in enumerate(args)]
         return fn, [_shards.join(*shard), *args] if shard else args
 

@@ -1,5 +1,8 @@
-"""Subclasses of mpi4py's communicators. mpi4py makes instances without calling __init__, as in Dup,
-so they have no state of their own: that is an attribute of the MPI communicator."""
+"""The accelerated subclasses of mpi4py's communicators.
+
+mpi4py makes instances without calling __init__, as in Dup. So an instance has no state of its own,
+and the state is cached as an attribute of the MPI communicator.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from pycollective.mpi._collectives import Movement, Objects, Path, Reductions
 
 Comm = TypeVar("Comm", bound=MPI.Intracomm)
 
-# These return plain communicators. Dup, Idup and Clone keep the class.
+# These return plain communicators, which must be wrapped. Dup, Idup and Clone keep the class.
 _CONSTRUCTORS = (
     "Split", "Split_type", "Create", "Create_group", "Create_cart", "Create_graph",
     "Create_dist_graph", "Create_dist_graph_adjacent", "Sub",
@@ -30,7 +33,7 @@ class Accelerated(Reductions, Movement, Objects):
         return self._path.calls if self._path else 0
 
     def free(self) -> None:
-        # mpi4py knows to spare these two only by the identity of its own objects.
+        # mpi4py skips these two only if they are its own objects, which a wrapper is not.
         if self not in (MPI.COMM_WORLD, MPI.COMM_SELF):
             super().free()
 
@@ -48,7 +51,10 @@ def _wrapping(constructor: Callable[..., MPI.Intracomm]) -> Callable[..., MPI.In
 
 @functools.cache
 def _subclass(kind: type[MPI.Intracomm]) -> type[Accelerated]:
-    """What a program's own subclass overrides comes before our collectives, and may call them."""
+    """Returns the accelerated subclass of `kind`.
+
+    The methods of a program's own subclass come before the accelerated ones, and may call them.
+    """
     methods = {
         name: _wrapping(getattr(kind, name)) for name in _CONSTRUCTORS if hasattr(kind, name)
     }

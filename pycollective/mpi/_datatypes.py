@@ -1,4 +1,4 @@
-"""MPI's datatypes and ops in our terms. They are unhashable, so tables go by their handles."""
+"""Maps MPI's datatypes and ops to pycollective's codes, by handle since they are unhashable."""
 
 import sys
 
@@ -40,7 +40,7 @@ _OPS_OF = {handle: ops for names, ops in _GROUPS.items() for handle in _handles(
 
 
 def _is_dense(datatype: MPI.Datatype) -> bool:
-    """A derived datatype with no gaps may still visit its entries in another order."""
+    """Whether a datatype is contiguous bytes in order. One with no gaps may still reorder them."""
     if datatype.is_predefined:
         return datatype.size == datatype.extent
     if datatype.envelope[-1] not in (MPI.COMBINER_DUP, MPI.COMBINER_CONTIGUOUS):
@@ -60,11 +60,11 @@ def describe(datatype: MPI.Datatype) -> tuple[int, int, bool, int, dict[int, int
 
 
 def of_format(text: str) -> MPI.Datatype:
-    """For a format of the buffer protocol."""
+    """Returns the datatype for a format string of the buffer protocol."""
     native = ("@", "<" if sys.byteorder == "little" else ">")
     return MPI.Datatype.fromcode(text[1:] if text.startswith(native) else text)
 
 
 def of_typestr(text: str) -> MPI.Datatype:
-    """For a kind and a size, as in "f8". To mpi4py, elements of any other kind are bytes."""
+    """Returns the datatype for a typestr such as "f8". As in mpi4py, a non-number is bytes."""
     return MPI.Datatype.fromcode(np.dtype(text).char) if text[0] in "biufc" else MPI.BYTE

@@ -1,4 +1,4 @@
-"""Which MPI communicators get one of ours behind them, and when."""
+"""Decides which MPI communicators are backed by a pycollective communicator, and from when."""
 
 import functools
 import weakref
@@ -28,7 +28,7 @@ def path_of(comm: MPI.Intracomm) -> Path:
 
 
 def _join(accelerated: MPI.Intracomm) -> pc.Communicator | None:
-    """Only on one host. Between hosts our messages would go through MPI's anyway."""
+    """Joins if the ranks share a host. Between hosts, messages would go through MPI anyway."""
     comm = MPI.Intracomm(accelerated)
     host = comm.Split_type(MPI.COMM_TYPE_SHARED)
     willing = bytearray([host.size == comm.size and len(_joined) < MOST_COMMUNICATORS])
@@ -47,6 +47,9 @@ def _join(accelerated: MPI.Intracomm) -> pc.Communicator | None:
 
 @functools.cache
 def _make_progress_on_any_thread() -> None:
-    """Where threads take turns at MPI, our waits otherwise use it from the first thread only."""
+    """Lets a wait drive MPI from whichever thread is in an accelerated call.
+
+    Without MPI_THREAD_MULTIPLE, waits otherwise call MPI from the first thread only.
+    """
     if not mpi.is_thread_safe():
         IDLE_HOOKS.append(lambda: mpi.make_progress() if is_calling() else None)

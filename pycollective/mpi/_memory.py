@@ -1,5 +1,7 @@
-"""Buffers that we cannot use where they lie: with gaps, misaligned, or perhaps on a device. MPI
-copies those to and from plain bytes, so it reads them just as it would have in the collective."""
+"""Copies the buffers that cannot be used in place: with gaps, misaligned, or perhaps on a GPU.
+
+MPI itself packs and unpacks them, so they are read just as its own collective would read them.
+"""
 
 import contextlib
 import functools
@@ -17,8 +19,10 @@ _copying = threading.Lock()
 
 
 def is_on_host(x: Any) -> bool:
-    """Only where `x` says so. An MPI.buffer does not: it is also how programs pass a bare device
-    address to a CUDA-aware MPI."""
+    """Whether `x` declares that it is in host memory.
+
+    An MPI.buffer does not, since programs also use one to pass a device address to CUDA-aware MPI.
+    """
     return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] == _DLPACK_CPU
 
 

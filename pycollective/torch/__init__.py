@@ -1,8 +1,21 @@
-"""Importing this module gives torch.distributed the backend "pycollective".
+"""Registers the backend "pycollective" with torch.distributed, on import.
 
-import pycollective.torch
+The backend takes CPU tensors, as Gloo does. It uses shared memory within a host, and TCP between
+hosts. Ranks that disagree on a call, or a rank that dies, raise `pycollective.CollectiveError`.
 
-torch.distributed.init_process_group("pycollective")
+Examples
+--------
+On rank 0 of 2 ranks, under torchrun:
+
+>>> import torch
+>>> import torch.distributed as dist
+>>> import pycollective.torch
+>>> dist.init_process_group("pycollective")
+>>> x = torch.ones(3)
+>>> dist.all_reduce(x)
+>>> x
+tensor([2., 2., 2.])
+>>> dist.destroy_process_group()
 """
 
 from pycollective._values.libraries import load as _load

@@ -1,5 +1,7 @@
-"""torch.distributed's collectives in terms of ours. They work in place, and as in Gloo, those that
-only move data look at a tensor's length and not at its shape."""
+"""Implements torch.distributed's collectives with a communicator's.
+
+They work in place. As in Gloo, those that only move data check a tensor's length, not its shape.
+"""
 
 import contextlib
 import itertools
@@ -11,25 +13,24 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from pycollective._comm.annotations import Op
 from pycollective._comm.communicator import Communicator
 from pycollective._errors import OutMismatchError
 from pycollective._values.libraries import Array
 from pycollective._values.sparse import Sparse
 from pycollective._values.tensors import TENSORS
 
-_OPS = {
-    int(getattr(dist.ReduceOp, theirs)): ours
-    for theirs, ours in (
-        ("SUM", "sum"), ("AVG", "mean"), ("PRODUCT", "prod"), ("MIN", "min"), ("MAX", "max"),
-        ("BAND", "and"), ("BOR", "or"), ("BXOR", "xor"),
-    )
+_NAMES: dict[str, Op] = {
+    "SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max",
+    "BAND": "and", "BOR": "or", "BXOR": "xor",
 }  # fmt: skip
-_LOGICAL = {"sum": "or", "prod": "and"}
+_OPS = {int(getattr(dist.ReduceOp, theirs)): ours for theirs, ours in _NAMES.items()}
+_LOGICAL: dict[Op, Op] = {"sum": "or", "prod": "and"}
 
 
 @contextlib.contextmanager
 def _checking(comm: Communicator) -> Iterator[None]:
-    """An error in the block is a refused call, so that the other ranks learn of it."""
+    """Reports an error in the block to the other ranks, as a call with a bad argument."""
     try:
         yield
     except Exception as error:
@@ -37,7 +38,7 @@ def _checking(comm: Communicator) -> Iterator[None]:
         raise
 
 
-def _op(op: Any, tensor: Any) -> str:
+def _op(op: Any, tensor: Any) -> Op:
     if (name := _OPS.get(int(op.op))) is None:
         raise ValueError(
             f"{op.op} is not supported. Use SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR or BXOR."
@@ -64,7 +65,7 @@ class Target:
         self.flat = self._view.reshape(-1)
 
     def receive(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
-        """From a call that takes `out`."""
+        """Fills the tensor by calling `call` with it as `out`."""
         try:
             call(*arguments, **keywords, out=self.flat)
         except OutMismatchError:
@@ -108,7 +109,7 @@ def allreduce(comm: Communicator, tensors: list[Any], op: Any) -> None:
 
 
 def _allreduce_sparse(comm: Communicator, tensor: Any, op: Any) -> None:
-    """As DistributedDataParallel asks for with sparse embeddings."""
+    """Reduces a sparse COO tensor, which DistributedDataParallel uses for sparse embeddings."""
     with _checking(comm):
         name, shape = _op(op, tensor), tuple(tensor.shape[: tensor.sparse_dim()])
         places = np.ravel_multi_index(tuple(TENSORS.to_host(tensor._indices())), shape)

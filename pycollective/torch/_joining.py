@@ -1,8 +1,8 @@
-"""Joining through the key-value store that torch hands to a backend.
+"""Joins the ranks through the key-value store that torch passes to a backend.
 
 The store may hold the keys of an earlier group of the same name, after a restart or a second
-init_process_group. So each rank posts a fresh nonce, rank 0 answers that nonce with a fresh
-session, and all other keys lie under the session.
+init_process_group. So each rank writes a fresh nonce, rank 0 replies to it with a fresh session
+id, and all other keys start with that id.
 """
 
 import contextlib
@@ -26,23 +26,26 @@ from pycollective._errors import CollectiveTimeout, PeerError, name_ranks
 
 
 class _StoreBootstrap:
-    """It polls, since the store's own waits cannot be interrupted and do not say who is late."""
+    """A bootstrap over torch's store.
+
+    It polls, since the store's own waits cannot be interrupted and do not say which rank is late.
+    """
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
         self._rounds = itertools.count()
-        self.session = self._arrive() if rank else self._welcome()
+        self.session = self._join_session() if rank else self._create_session()
 
     def _ticks(self) -> Iterator[None]:
         return ticks(time.monotonic() + self._timeout)
 
-    def _late(self, ranks: list[int]) -> CollectiveTimeout:
+    def _timeout_error(self, ranks: list[int]) -> CollectiveTimeout:
         return CollectiveTimeout(
             f"{name_ranks(ranks)} had not joined the process group after {self._timeout:g} s.",
             ranks,
         )
 
-    def _welcome(self) -> str:
+    def _create_session(self) -> str:
         store, session, missing = self._store, secrets.token_hex(32), list(range(1, self._size))
         for _ in self._ticks():
             missing = [rank for rank in missing if not store.check([f"{session}/here/{rank}"])]
@@ -51,10 +54,10 @@ class _StoreBootstrap:
             for rank in missing:
                 if store.check([f"nonce/{rank}"]):
                     store.set(f"session/{store.get(f'nonce/{rank}').decode()}", session)
-        store.set(f"{session}/failure", msgpack.packb([0, str(self._late(missing))]))
-        raise self._late(missing)
+        store.set(f"{session}/failure", msgpack.packb([0, str(self._timeout_error(missing))]))
+        raise self._timeout_error(missing)
 
-    def _arrive(self) -> str:
+    def _join_session(self) -> str:
         store, nonce = self._store, secrets.token_hex(16)
         store.set(f"nonce/{self._rank}", nonce)
         for _ in self._ticks():
@@ -62,7 +65,7 @@ class _StoreBootstrap:
                 session: str = store.get(f"session/{nonce}").decode()
                 store.set(f"{session}/here/{self._rank}", "1")
                 return session
-        raise self._late([0])
+        raise self._timeout_error([0])
 
     def exchange(self, info: Any) -> list[Any]:
         store, prefix = self._store, f"{self.session}/{next(self._rounds)}"
@@ -74,12 +77,12 @@ class _StoreBootstrap:
             if store.check([f"{self.session}/failure"]):
                 rank, text = msgpack.unpackb(store.get(f"{self.session}/failure"))
                 raise PeerError(f"rank {rank} failed while joining: {text}", [rank])
-        raise self._late([rank for rank, key in enumerate(keys) if not store.check([key])])
+        raise self._timeout_error([rank for rank, key in enumerate(keys) if not store.check([key])])
 
     def addresses(self) -> list[str]:
         return network.own_addresses()
 
-    def give_up(self, error: BaseException) -> None:
+    def report_failure(self, error: BaseException) -> None:
         failure = msgpack.packb([self._rank, f"{type(error).__name__}: {error}"])
         with contextlib.suppress(RuntimeError):  # the store has gone with its host
             self._store.compare_set(f"{self.session}/failure", "", failure)
@@ -98,7 +101,7 @@ def join(store: Any, rank: int, size: int, timeout: float) -> Communicator:
         endpoint = Endpoint(key, rank, size, settings.silence_timeout)
         comm = start._assemble(endpoint, bootstrap, settings, None)
     except BaseException as error:
-        bootstrap.give_up(error)
+        bootstrap.report_failure(error)
         raise
     comm.barrier()  # the rank that serves the store may exit once the others are done with it
     return comm

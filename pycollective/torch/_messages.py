@@ -1,7 +1,8 @@
-"""send and recv. A send never waits for its recv, so a recv needs no thread: it is carried out
-when its Work is waited for or polled, after the earlier ones that could take the same message.
+"""torch.distributed's send and recv.
 
-As in Gloo, messages do not wait for collectives that are under way.
+A send never waits for its recv, so a recv needs no thread. It is carried out when its Work is
+waited for or polled, after any earlier recv that could match the same message. As in Gloo, messages
+do not wait for collectives that are under way.
 """
 
 import os
@@ -16,71 +17,71 @@ from pycollective.torch import _work
 from pycollective.torch._collectives import Target, flat
 
 YIELD_SECONDS = 0.001
-INQUIRY_SECONDS = 0.02
+PEER_CHECK_SECONDS = 0.02
 
 
 class Messages:
     def __init__(self, comm: Communicator, timeout: float) -> None:
         self._comm, self._point_to_point, self._timeout = comm, comm._point_to_point(), timeout
         self._check = comm._engine.callbacks.check_message
-        self._posted: list[Receipt] = []
+        self._posted: list[RecvRequest] = []
         self._lock = threading.RLock()
 
     def send(self, tensor: Any, dest: int, tag: int) -> _work.Done:
         self._point_to_point.send(flat(tensor), *self._check("dst", dest, tag, None)[:2])
         return _work.Done([tensor])
 
-    def recv(self, tensor: Any, source: int | None, tag: int) -> "Receipt":
+    def recv(self, tensor: Any, source: int | None, tag: int) -> "RecvRequest":
         """A source of None is any other rank."""
         self._check("src", source or 0, tag, None)
         others = [rank for rank in range(self._comm.size) if rank != self._comm.rank]
-        receipt = Receipt(self, tensor, others if source is None else [source], tag)
-        self._posted.append(receipt)
-        return receipt
+        request = RecvRequest(self, tensor, others if source is None else [source], tag)
+        self._posted.append(request)
+        return request
 
     def poll(self) -> None:
-        """Hands the messages that have come to the oldest receipts that they match."""
+        """Matches each message that has arrived with the oldest posted request for it."""
         with self._lock:
-            silent = set()  # a message that comes in meanwhile must not go to a later receipt
-            for receipt in self._posted[:]:
-                for source in receipt.sources:
-                    if (source, receipt.tag) in silent:
+            empty = set()  # a message that comes in meanwhile must not go to a later request
+            for request in self._posted[:]:
+                for source in request.sources:
+                    if (source, request.tag) in empty:
                         continue
-                    if self._point_to_point.has_message(source, receipt.tag, receipt.target.flat):
-                        self._take(receipt, source)
+                    if self._point_to_point.has_message(source, request.tag, request.target.flat):
+                        self._take(request, source)
                         break
-                    silent.add((source, receipt.tag))
+                    empty.add((source, request.tag))
 
-    def wait(self, receipt: "Receipt", timeout: float | None) -> None:
-        """It polls, so that other receipts, and other threads, are served meanwhile."""
-        start, limit, next_inquiry = time.monotonic(), timeout or self._timeout, INQUIRY_SECONDS
-        while not receipt.is_completed():
+    def wait(self, request: "RecvRequest", timeout: float | None) -> None:
+        """Waits for one request by polling, so that other requests and threads make progress."""
+        start, limit, next_check = time.monotonic(), timeout or self._timeout, PEER_CHECK_SECONDS
+        while not request.is_completed():
             waited = time.monotonic() - start
             if waited > limit:
-                raise _work.late(limit, receipt.sources)
-            if waited > next_inquiry:
-                next_inquiry = waited + min(waited, 0.5)
-                ended = [self._point_to_point.has_ended(source) for source in receipt.sources]
-                if all(ended) and not receipt.is_completed():
+                raise _work.timeout_error(limit, request.sources)
+            if waited > next_check:
+                next_check = waited + min(waited, 0.5)
+                ended = [self._point_to_point.has_ended(source) for source in request.sources]
+                if all(ended) and not request.is_completed():
                     raise PeerError(
-                        f"recv: every rank that could send with tag {receipt.tag} has left.",
-                        receipt.sources,
+                        f"recv: every rank that could send with tag {request.tag} has left.",
+                        request.sources,
                     )
             if waited < YIELD_SECONDS:
                 os.sched_yield()
             else:
                 time.sleep(min(waited / 16, 0.002))
 
-    def _take(self, receipt: "Receipt", source: int) -> None:
+    def _take(self, request: "RecvRequest", source: int) -> None:
         try:
-            receipt.target.receive(lambda out: self._point_to_point.recv(source, receipt.tag, out))
+            request.target.receive(lambda out: self._point_to_point.recv(source, request.tag, out))
         except Exception as error:
-            receipt.error = error
-        self._posted.remove(receipt)
-        receipt.source = source
+            request.error = error
+        self._posted.remove(request)
+        request.source = source
 
 
-class Receipt(_work.Done):
+class RecvRequest(_work.Done):
     def __init__(self, messages: Messages, tensor: Any, sources: list[int], tag: int) -> None:
         super().__init__([tensor])
         self._messages, self.target, self.sources, self.tag = messages, Target(tensor), sources, tag

@@ -1,5 +1,8 @@
-"""The process group. Its methods have the names and arguments that torch calls, from Python and
-from C++; where torch has renamed one, it has both names."""
+"""The ProcessGroup of the backend.
+
+Its methods have the names and arguments that torch calls, from Python and from C++. Where torch has
+renamed a method, it has both names.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -25,7 +28,7 @@ def _each(comm: Communicator, fn: Callable[..., None], pairs: Any, *arguments: A
 
 
 def _op(opts: Any) -> Any:
-    """torch's own methods take options, an op, or nothing."""
+    """Returns the ReduceOp of `opts`, which may be torch's options, an op, or None."""
     op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
     return op if type(op) is dist.ReduceOp else dist.ReduceOp(op)
 
@@ -39,7 +42,7 @@ def _listed(tensors: Any) -> Tensors:
 
 
 def _row(tensors: list[Any]) -> Tensors:
-    """A tensor for each rank. torch's own methods take that list, or a list that holds it."""
+    """Returns the list of one tensor for each rank, which torch may pass inside another list."""
     return _only(tensors) if tensors and isinstance(tensors[0], list) else tensors
 
 
@@ -50,7 +53,7 @@ def _only(items: Any) -> Any:
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    """Each is a job of its own, since only its members take part in making it."""
+    """A process group, which is a job of its own since only its members take part in making it."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
@@ -166,7 +169,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return [torch.device("cpu")]
 
     def _get_backend(self, device: Any) -> Any:
-        """torch asks for that of each device type, to see whether it is Gloo's or NCCL's."""
+        """torch calls this for each device type, to see whether the backend is Gloo or NCCL."""
         return self if torch.device(device).type == "cpu" else super()._get_backend(device)
 
     def setGroupName(self, name: str) -> None:

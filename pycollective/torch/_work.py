@@ -1,4 +1,4 @@
-"""What a process group's calls return."""
+"""The Work objects that a process group's calls return."""
 
 import concurrent.futures
 from collections.abc import Iterable
@@ -14,11 +14,11 @@ Tensors = list[Any]
 
 
 def seconds(timeout: timedelta | None) -> float | None:
-    """torch writes no limit as zero."""
+    """Converts a timeout to seconds, or to None for no limit, which torch writes as zero."""
     return timeout.total_seconds() if timeout and timeout > timedelta(0) else None
 
 
-def late(timeout: float | None, ranks: Iterable[int] = ()) -> CollectiveTimeout:
+def timeout_error(timeout: float | None, ranks: Iterable[int] = ()) -> CollectiveTimeout:
     return CollectiveTimeout(
         f"The call had not ended after {timeout:g} s. It is still under way.", ranks
     )
@@ -60,7 +60,7 @@ class Submitted(Done):
         try:
             self._future.result(seconds(timeout))
         except concurrent.futures.TimeoutError:
-            raise late(seconds(timeout)) from None
+            raise timeout_error(seconds(timeout)) from None
         return True
 
     def is_completed(self) -> bool:
@@ -70,7 +70,7 @@ class Submitted(Done):
         return self._future.exception() if self._future.done() else None
 
     def get_future(self) -> Any:
-        # C++ would take an exception that Python sets for a result, but not one from a callback.
+        # C++ would mistake an exception from set_exception for a result, so a callback raises it.
         ended, future, tensors = torch.futures.Future(), self._future, self._tensors
 
         def conclude(_: Any) -> Tensors:

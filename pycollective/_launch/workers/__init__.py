@@ -1,1 +1,1 @@
-"""What Spark, Ray and Dask share, whose workers run the ranks as tasks."""
+"""The code that Spark, Ray and Dask share, to run ranks as tasks in their workers."""

@@ -1,4 +1,4 @@
-"""The caller's side of a job on Spark, Ray or Dask: waiting for slots, and giving the verdict."""
+"""The caller's side of a job on Spark, Ray or Dask: waits for slots, and collects the outcomes."""
 
 import concurrent.futures
 import contextlib
@@ -15,13 +15,13 @@ from pycollective._launch import task
 from pycollective._launch.task import Outcome
 
 POLL_SECONDS = 0.1
-BUSY_SECONDS = 10  # for slots that other work holds
-REPLACEMENT_SECONDS = 30  # for an engine to replace a worker that has died
+BUSY_SECONDS = 10  # to wait for slots that other work holds
+REPLACEMENT_SECONDS = 30  # to wait for an engine to replace a worker that has died
 
 
 @contextlib.contextmanager
 def extra(name: str, *packages: str) -> Iterator[None]:
-    """Surrounds imports of the `packages` that pycollective.`name` needs."""
+    """Turns a failed import of one of `packages` into an error that says what to install."""
     try:
         yield
     except ImportError as error:
@@ -39,7 +39,7 @@ def pack(fn: Callable[..., Any], args: Sequence[Any]) -> bytes:
         return bytes(cloudpickle.dumps((fn, tuple(args)), protocol=5))
 
 
-def patience(join_timeout: float, settings: Settings) -> float:
+def slot_timeout(join_timeout: float, settings: Settings) -> float:
     """The seconds to wait for busy slots. `join_timeout` is the keyword as it was given."""
     unset = join_timeout is JOIN_TIMEOUT and settings.join_timeout == JOIN_TIMEOUT
     return BUSY_SECONDS if unset else settings.join_timeout
@@ -60,7 +60,7 @@ def count_until(needed: int, count: Callable[[], int], seconds: float) -> int:
 
 
 class Replacement:
-    """A call that follows the loss of a worker waits for the engine to start another."""
+    """Remembers the loss of a worker, so that the next job waits for the engine to replace it."""
 
     def __init__(self) -> None:
         self._slots, self._deadline = 0, 0.0
@@ -70,7 +70,7 @@ class Replacement:
 
     @property
     def slots(self) -> int:
-        """How many there were before the last loss."""
+        """The number of slots before the last worker was lost."""
         return self._slots
 
     def seconds(self, needed: int) -> float:
@@ -98,10 +98,12 @@ def supervise(
     explain: Callable[[int, BaseException], BaseException],
     gone: Callable[[list[int]], dict[int, BaseException]] = lambda ranks: {},
 ) -> list[Any]:
-    """Waits for every rank, or for GRACE_SECONDS after one has failed. A lost rank comes first.
+    """Waits for every rank, or for GRACE_SECONDS after one has failed, and returns the results.
 
-    `explain` words the error of a task that gave no outcome. `gone` says which of the ranks have
-    lost their workers, for an engine that would leave their tasks waiting."""
+    A lost rank is reported before one that raised. `explain` gives the error for a task that
+    returned no outcome. `gone` finds the ranks whose workers have died, for an engine that would
+    leave their tasks pending.
+    """
     running = dict(enumerate(futures))
     outcomes: list[Outcome] = []
     losses: list[BaseException] = []

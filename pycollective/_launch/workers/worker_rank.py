@@ -1,7 +1,8 @@
 """A rank that runs as a task in a worker of Spark, Ray or Dask.
 
-The worker lives on, and may hold other ranks, so nothing here touches the environment or any other
-job's communicators. Rank 0 opens a port and makes the token; the engine takes both to the others.
+The worker outlives the job, and may hold other ranks, so nothing here touches the environment or
+another job's communicators. Rank 0 opens a port and makes the token, and the engine passes both to
+the other ranks.
 """
 
 import contextlib
@@ -36,17 +37,17 @@ def _is_loopback(host: str) -> bool:
 
 
 class WorkerRank:
-    """One rank's one attempt. It is `exclusive` if its process runs no other task meanwhile."""
+    """One attempt to run a rank. It is `exclusive` if its process runs no other task meanwhile."""
 
     def __init__(self, rank: int, settings: Settings, exclusive: bool = True) -> None:
         self.rank, self._settings, self._exclusive = rank, settings, exclusive
         self._listener: socket.socket | None = None
         self._endpoint: Endpoint | None = None
-        self._dismissal: CollectiveError | None = None
+        self._cancellation: CollectiveError | None = None
         self.started = False
 
     def listen(self, hosts: Sequence[str]) -> JoinInfo:
-        """For rank 0. `hosts` has each rank's, by the name or address that the engine uses."""
+        """Opens rank 0's port. `hosts` has each rank's host, as the engine names it."""
         if len(set(hosts)) == 1 or all(map(_is_loopback, hosts)):
             bound: str | None = network.LOOPBACK
         else:
@@ -60,14 +61,17 @@ class WorkerRank:
 
     def work(
         self,
-        meet: Callable[[], JoinInfo],
+        get_join_info: Callable[[], JoinInfo],
         load: Callable[[], tuple[Callable[..., Any], Sequence[Any]]],
     ) -> Outcome:
-        """Joins, and calls the function that `load` gives with its arguments. Loading comes after
-        joining, so that the other ranks hear if it fails, and wait for it if it is slow."""
+        """Joins the job, and calls the function that `load` returns with its arguments.
+
+        Loading comes after joining, so that the other ranks learn if it fails, and wait if it is
+        slow.
+        """
         self.started = True
         try:
-            join_info = meet()
+            join_info = get_join_info()
             comm = start.join_listening(
                 Address.parse(join_info.address),
                 join_info.size,
@@ -75,10 +79,10 @@ class WorkerRank:
                 join_info.token,
                 self._settings,
                 self._listener,
-                self._watch,
+                self._raise_if_cancelled,
             )
             self._endpoint = comm._group.job.endpoint
-            self._watch()
+            self._raise_if_cancelled()
             with start.hosting(comm, self._exclusive):
                 fn, args = load()
                 outcome = Outcome.returned(self.rank, fn(comm, *args))
@@ -94,15 +98,15 @@ class WorkerRank:
             if self._listener is not None:
                 self._listener.close()
 
-    def dismiss(self, reason: str) -> None:
-        """From another thread: the rank raises in its next call, or its present one."""
-        self._dismissal = PeerError(f"rank {self.rank} was stopped: {reason}.", [self.rank])
+    def cancel(self, reason: str) -> None:
+        """Makes the rank raise in its current or next call. Another thread calls this."""
+        self._cancellation = PeerError(f"rank {self.rank} was stopped: {reason}.", [self.rank])
         if self._endpoint is not None:
             for group in lifecycle.of_endpoint(self._endpoint):
-                group.engine.fail(self._dismissal)
+                group.engine.fail(self._cancellation)
         elif self._listener is not None and not self.started:
             self._listener.close()
 
-    def _watch(self) -> None:
-        if self._dismissal is not None:
-            raise self._dismissal
+    def _raise_if_cancelled(self) -> None:
+        if self._cancellation is not None:
+            raise self._cancellation

@@ -126,7 +126,7 @@ def least_squares(
     design = _Design(comm, rows, intercept)
     gram, right = design.equations()
     solver = together(comm, lambda: None if comm.rank else _Solver(gram, right, alpha))
-    coef, weak = comm.broadcast(solver and (solver.coef, solver.weak))
+    coef, weak = comm.broadcast((solver.coef, solver.weak) if solver else None)
     if weak.size:
         sums = design.equations_along(weak)
         coef = together(comm, lambda: solver.refined(*sums) if solver else coef)

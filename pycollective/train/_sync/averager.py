@@ -59,7 +59,8 @@ class ParameterAverager:
             choice("compress", compress, None, "lz4", "float16", "bfloat16")
             return Parameters(params)
 
-        self._comm, self._compress = or_alone(comm), compress
+        self._comm = or_alone(comm)
+        self._compress: Any = compress
         self._params = together(self._comm, check)
         settings = {
             "outer_lr": self._rate,

@@ -41,7 +41,7 @@ def test_a_task_that_is_run_again_fails_and_leaves_the_job_alone():
         driver.results([late])
 
 
-def test_dismissing_rank_0_releases_those_that_wait_to_join():
+def test_cancelling_rank_0_releases_those_that_wait_to_join():
     first, second = worker_ranks(0, 1)
     join_info = first.listen(["node"] * 3)
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -49,17 +49,17 @@ def test_dismissing_rank_0_releases_those_that_wait_to_join():
         futures = [pool.submit(worker_rank.work, *job) for worker_rank in (first, second)]
         while not first.started:
             concurrent.futures.wait(futures, 0.01)
-        first.dismiss("the test says so")
+        first.cancel("the test says so")
     for future in futures:
         with pytest.raises(pc.PeerError, match="rank 0"):
             driver.results([future.result()])
 
 
 def test_busy_slots_are_waited_for_briefly_unless_join_timeout_is_set(monkeypatch):
-    assert driver.patience(JOIN_TIMEOUT, resolve()) == 10
-    assert driver.patience(300, resolve(join_timeout=300)) == 300
+    assert driver.slot_timeout(JOIN_TIMEOUT, resolve()) == 10
+    assert driver.slot_timeout(300, resolve(join_timeout=300)) == 300
     monkeypatch.setenv("PYCOLLECTIVE_JOIN_TIMEOUT", "45")
-    assert driver.patience(JOIN_TIMEOUT, resolve()) == 45
+    assert driver.slot_timeout(JOIN_TIMEOUT, resolve()) == 45
 
 
 @pytest.mark.heavy
