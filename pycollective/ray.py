@@ -84,7 +84,7 @@ def run(
     --------
     >>> import ray
     >>> import pycollective.ray
-    >>> context = ray.init(num_cpus=2)
+    >>> context = ray.init()
     >>> pycollective.ray.run(lambda comm, x: comm.allreduce(x), nprocs=2, args=(21,))
     [42, 42]
     >>> ray.shutdown()

@@ -14,11 +14,13 @@ import pycollective as pc
 from pycollective._comm.communicator import Stats
 from pycollective._comm.submit_queue import Future
 from pycollective._core import BaseCommunicator
+from tests.launch.workers.clusters import cluster_of
 from tests.processes import free_address, launcher, run, script
 
 PACKAGE = Path(pc.__file__).parent
 COMPILED = [name for name in vars(BaseCommunicator) if not name.startswith("_")]
-SYSTEMS = {"torch": "torch", "spark": "pyspark", "ray": "ray", "dask": "distributed"}
+ENGINES = ("spark", "ray", "dask")
+SYSTEMS = ("torch", *ENGINES)
 
 
 def parse(path):
@@ -152,11 +154,21 @@ def test_the_examples_run(tmp_path, start, least):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("system", SYSTEMS)
-def test_the_examples_of_another_system_run(tmp_path, system):
-    pytest.importorskip(SYSTEMS[system])
-    count, program = examples(system, in_job=system == "torch")
+def test_the_example_of_torch_runs(tmp_path):
+    pytest.importorskip("torch")
+    count, program = examples("torch", in_job=True)
     assert count
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    torchrun.append(f"--master-port={free_address().partition(':')[2]}")
-    run([sys.executable, *(torchrun if system == "torch" else []), script(tmp_path, program)])
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    options.append(f"--master-port={free_address().partition(':')[2]}")
+    run([sys.executable, "-m", "torch.distributed.run", *options, script(tmp_path, program)])
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_examples_of_an_engine_run(tmp_path, engine):
+    count, program = examples(engine, in_job=False)
+    assert count
+    with cluster_of(engine) as cluster:
+        command = [*cluster.machines[0].prefix, sys.executable, script(tmp_path, program)]
+        run(command, cluster.env, timeout=200, cwd=cluster.folder)

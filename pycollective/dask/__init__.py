@@ -81,7 +81,8 @@ def run(
     --------
     >>> from dask.distributed import Client
     >>> import pycollective.dask
-    >>> with Client(n_workers=2, dashboard_address=None):
+    >>> with Client() as client:
+    ...     client.wait_for_workers(2)
     ...     print(pycollective.dask.run(lambda comm, x: comm.allreduce(x), nprocs=2, args=(21,)))
     [42, 42]
     """
@@ -151,8 +152,9 @@ def map_shards(
     >>> import pycollective.dask
     >>> def total(comm, rows):
     ...     return int(comm.allreduce(rows.sum()))
-    >>> with Client(n_workers=2, dashboard_address=None):
-    ...     print(pycollective.dask.map_shards(total, da.arange(100, chunks=10)))
+    >>> with Client() as client:
+    ...     client.wait_for_workers(2)
+    ...     print(pycollective.dask.map_shards(total, da.arange(100, chunks=50)))
     [4950, 4950]
     """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)

@@ -154,8 +154,8 @@ def test_nothing_is_left_in_the_workers(engine):
         maps = pathlib.Path("/proc/self/maps").read_text()
         tasks = pathlib.Path("/proc/self/task")
         seen = {
-            "groups": len(pc._lifecycle._open),
-            "ranks": len(pc._start._worker_ranks),
+            "groups": len(pc._comm.lifecycle._open),
+            "ranks": len(pc._comm.start._worker_ranks),
             "segments": maps.count("memfd:"),
             "variables": [name for name in os.environ if "PYCOLLECTIVE" in name],
         }

@@ -186,7 +186,7 @@ def test_workers_that_are_threads_of_one_process(session, monkeypatch):
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         assert run(rank, 3, client=client) == [(True, 200_000), (True, 0), (True, 200_000)]
-    assert not pc._lifecycle._open and pc.init().size == 1
+    assert not pc._comm.lifecycle._open and pc.init().size == 1
 
 
 def test_nothing_is_left_on_the_cluster(session, until):
