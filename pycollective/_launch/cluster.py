@@ -92,7 +92,7 @@ def start(
     for host, ranks in places:
         # An address that ssh has just used is better than a name, which may be only an alias.
         via = first if first in remote else host if host in remote else next(iter(remote))
-        ends = handshakes[via]["ssh_addresses"]
+        ends = handshakes[via]["ends"]
         address = network.plain(ends[0 if listener else 1]) if ends else first.rpartition("@")[2]
         own = env | {"PYCOLLECTIVE_ADDRESS": str(Address(address, (port,)))}
         if host in remote:

@@ -91,7 +91,7 @@ class RemoteHost:
 
     def send_line(self, rank: int, line: str) -> None:
         if rank in self._ranks:
-            self._send({"line": line, "rank": rank})
+            self._send({"tell": line, "rank": rank})
 
     def check(self) -> None:
         pass
@@ -118,14 +118,14 @@ def agent(listens: bool) -> None:
     port = listener.getsockname()[1] if listener else None
     # The launcher's address and this host's, as the ssh connection has them.
     ends = os.environ.get("SSH_CONNECTION", "").split()[0:3:2]
-    _write({"version": VERSION, "port": port, "ssh_addresses": ends})
+    _write({"version": VERSION, "port": port, "ends": ends})
 
     def execute(line: bytes) -> None:
         request = json.loads(line)
         if "signal" in request:
             return host.signal(request["signal"], request["ranks"])
-        if "line" in request:
-            return host.send_line(request["rank"], request["line"])
+        if "tell" in request:
+            return host.send_line(request["rank"], request["tell"])
         if not os.path.isdir(request["cwd"]):
             sys.exit(f"pycollective: this host has no folder {request['cwd']}")
         os.chdir(request["cwd"])
