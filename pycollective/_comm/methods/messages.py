@@ -6,10 +6,7 @@ from __future__ import annotations
 
 from typing import Any, overload
 
-from pycollective._comm.annotations import (
-    ArrayT,
-    Out,
-)
+from pycollective._comm.annotations import ArrayT, Out
 from pycollective._comm.methods import compiled
 from pycollective._core import BaseCommunicator
 
