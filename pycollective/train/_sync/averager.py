@@ -90,7 +90,8 @@ class ParameterAverager:
             check_choice("compress", compress, None, "lz4", "float16", "bfloat16")
             return Parameters(params)
 
-        self._comm, self._compress = comm_or_serial(comm), compress
+        self._comm = comm_or_serial(comm)
+        self._compress: Any = compress
         self._params = all_or_raise(self._comm, check)
         settings = {
             "outer_lr": self._rate,
