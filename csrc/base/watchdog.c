@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "control/endpoint.h"
 #include "base/platform.h"
+#include "base/spawn.h"
 
 typedef struct {
     double deadline;

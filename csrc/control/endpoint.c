@@ -1,48 +1,40 @@
+#include "control/endpoint.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "control/internal.h"
+#include "control/lock.h"
+#include "control/thread.h"
 
-pc_endpoint *pc_endpoints;
-
-pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout) {
+pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout,
+                              const pc_handlers *handlers) {
     pc_endpoint *endpoint = calloc(1, sizeof *endpoint + (size_t)size * sizeof(pc_peer));
     if (!endpoint) return NULL;
-    memcpy(endpoint->key, key, sizeof endpoint->key);
-    endpoint->rank = rank;
-    endpoint->size = size;
-    endpoint->silence_timeout = silence_timeout;
-    endpoint->beat = 1;
-    pc_thread_install();
-    pthread_mutex_lock(&pc_lock);
-    endpoint->next = pc_endpoints;
-    pc_endpoints = endpoint;
-    pthread_mutex_unlock(&pc_lock);
+    endpoint->job = (pc_job){.rank = rank, .size = size, .silence_timeout = silence_timeout};
+    memcpy(endpoint->job.key, key, sizeof endpoint->job.key);
+    endpoint->heartbeat_seconds = 1;
+    endpoint->handlers = handlers;
+    pc_thread_add(endpoint);
     return endpoint;
 }
 
 void pc_endpoint_close(pc_endpoint *endpoint) {
     pthread_mutex_lock(&pc_lock);
-    for (int rank = 0; rank < endpoint->size; rank++)
-        if (endpoint->peers[rank].route) pc_send_frame(endpoint, rank, PC_BYE, 0, NULL, 0);
+    for (int rank = 0; rank < endpoint->job.size; rank++)
+        if (endpoint->peers[rank].sender) pc_peer_send(endpoint, rank, PC_BYE, 0, NULL, 0);
     for (pc_socket *s = pc_sockets; s; s = s->next)
         if (s->endpoint == endpoint) pc_socket_close(s);
-    for (pc_endpoint **link = &pc_endpoints; *link; link = &(*link)->next)
-        if (*link == endpoint) {
-            *link = endpoint->next;
-            break;
-        }
+    pc_thread_remove_and_unlock(endpoint);
     free(endpoint);
-    pc_thread_retire();
 }
 
-void pc_endpoint_start(pc_endpoint *endpoint, uint64_t job, double beat) {
+void pc_endpoint_start(pc_endpoint *endpoint, uint64_t job, double heartbeat_seconds) {
     pthread_mutex_lock(&pc_lock);
-    endpoint->job = job;
-    endpoint->beat = beat;
-    endpoint->next_beat = 0;
-    if (endpoint->size > 1) pc_thread_wake(); /* it may be asleep for longer than a beat */
+    endpoint->job.id = job;
+    endpoint->heartbeat_seconds = heartbeat_seconds;
+    endpoint->next_heartbeat = 0;
+    if (endpoint->job.size > 1) pc_thread_start_or_wake(); /* its poll may outlast the first heartbeat */
     pthread_mutex_unlock(&pc_lock);
 }
 
@@ -54,7 +46,7 @@ void pc_endpoint_locate(pc_endpoint *endpoint, int rank, enum pc_route route, co
 
 int pc_endpoint_listen(pc_endpoint *endpoint, int fd) {
     pthread_mutex_lock(&pc_lock);
-    int error = pc_socket_add(endpoint, fd, PC_LISTENING) ? pc_thread_wake() : ENOMEM;
+    int error = pc_socket_listen(endpoint, fd) ? pc_thread_start_or_wake() : ENOMEM;
     pthread_mutex_unlock(&pc_lock);
     return error;
 }
@@ -63,15 +55,17 @@ void pc_endpoint_unlisten(pc_endpoint *endpoint, int fd) {
     pthread_mutex_lock(&pc_lock);
     for (pc_socket *s = pc_sockets; s; s = s->next)
         if (s->endpoint == endpoint && s->state == PC_LISTENING && s->fd == fd) pc_socket_close(s);
-    pc_thread_wake();
+    pc_thread_start_or_wake();
     pthread_mutex_unlock(&pc_lock);
 }
 
 int pc_endpoint_dial(pc_endpoint *endpoint, int rank, enum pc_route route, int purpose, uint64_t scope) {
     pthread_mutex_lock(&pc_lock);
-    int error = pc_socket_dial(endpoint, rank, route, purpose, scope);
+    pc_socket *s = pc_peer_dial(endpoint, rank, route, purpose, scope);
+    int error = s && s->state == PC_CONNECTING ? pc_thread_start_or_wake() : 0;
+    if (error) pc_peers_fail_socket(s, error);
     pthread_mutex_unlock(&pc_lock);
-    return error;
+    return s ? 0 : ENOMEM;
 }
 
 int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t scope, bool dialed) {

@@ -1,185 +1,157 @@
-/* The control thread: one poll loop over the sockets of every endpoint, and the clock. */
+#include "control/thread.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <math.h>
 #include <poll.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "control/internal.h"
 #include "base/platform.h"
-
-pthread_mutex_t pc_lock = PTHREAD_MUTEX_INITIALIZER;
+#include "base/spawn.h"
+#include "control/lock.h"
 
 typedef struct {
     pthread_t id;
-    int bell[2]; /* a pipe that ends the poll */
+    int wakeup[2]; /* a pipe that ends the poll */
     struct pollfd *polled;
-    pc_socket **owners;
+    pc_socket **owners; /* of each entry of `polled` */
     size_t capacity;
 } control_thread;
 
+static pc_endpoint *endpoints;
 static control_thread *running;
 
-static void free_closed_sockets(void) {
-    for (pc_socket **link = &pc_sockets, *s; (s = *link);) {
-        if (s->state != PC_CLOSED) {
-            link = &s->next;
-            continue;
-        }
-        *link = s->next;
-        free(s->in.data);
-        free(s->out.data);
-        free(s);
-    }
+static void set_running(control_thread *thread) {
+    running = thread;
+    pc_wakeup_fd = thread ? thread->wakeup[1] : -1;
 }
 
-static bool watch(control_thread *t, size_t index, int fd, short events, pc_socket *owner) {
-    if (index == t->capacity) {
+static bool watch(control_thread *thread, size_t index, int fd, short events, pc_socket *owner) {
+    if (index == thread->capacity) {
         size_t capacity = 2 * index + 16;
-        struct pollfd *polled = realloc(t->polled, capacity * sizeof *polled);
-        if (polled) t->polled = polled;
-        pc_socket **owners = realloc(t->owners, capacity * sizeof *owners);
-        if (owners) t->owners = owners;
+        struct pollfd *polled = realloc(thread->polled, capacity * sizeof *polled);
+        if (polled) thread->polled = polled;
+        pc_socket **owners = realloc(thread->owners, capacity * sizeof *owners);
+        if (owners) thread->owners = owners;
         if (!polled || !owners) return false;
-        t->capacity = capacity;
+        thread->capacity = capacity;
     }
-    t->polled[index] = (struct pollfd){fd, events, 0};
-    t->owners[index] = owner;
+    thread->polled[index] = (struct pollfd){fd, events, 0};
+    thread->owners[index] = owner;
     return true;
 }
 
-/* `stalled` is how long this process itself was stopped, which is no peer's silence. */
-static void keep_time(double now, double stalled) {
-    for (pc_socket *s = pc_sockets; s; s = s->next) {
-        if (s->state < PC_CONNECTING || s->state > PC_AWAITS_ANSWER) continue;
-        if (now > (s->deadline += stalled)) pc_socket_fail(s, ETIMEDOUT);
-    }
-    for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next) {
-        if (now < endpoint->next_beat) continue;
-        if (pc_endpoint_is_overdue(endpoint, now)) pc_endpoint_resume(endpoint, now);
-        endpoint->next_beat = now + endpoint->beat;
-        pc_monitors_beat(endpoint);
-        for (int rank = 0; rank < endpoint->size; rank++) {
-            pc_peer *peer = &endpoint->peers[rank];
-            if (peer->error) pc_peer_cut_off(endpoint, rank, PC_DISCONNECTED, peer->error);
-            if (!peer->route || peer->route->state != PC_OPEN) continue;
-            if (stalled > 0) peer->heard = now;
-            if (now - peer->heard > endpoint->silence_timeout) pc_peer_cut_off(endpoint, rank, PC_SILENT, 0);
-            if (!peer->route->out.size) pc_send_frame(endpoint, rank, PC_PING, 0, NULL, 0);
-        }
-    }
+/* `stalled` is how long this process itself was stopped, which must not count against any peer. */
+static void run_timers(double now, double stalled) {
+    for (pc_socket *s = pc_sockets; s; s = s->next)
+        if (pc_socket_is_in_handshake(s) && now > (s->deadline += stalled)) pc_peers_fail_socket(s, ETIMEDOUT);
+    for (pc_endpoint *endpoint = endpoints; endpoint; endpoint = endpoint->next)
+        if (now >= endpoint->next_heartbeat) pc_peers_heartbeat(endpoint, now, stalled > 0);
 }
 
 static void *serve(void *argument) {
-    control_thread *t = argument;
+    control_thread *thread = argument;
     pthread_mutex_lock(&pc_lock);
-    for (double now = pc_now(); running == t;) {
-        free_closed_sockets();
-        size_t count = watch(t, 0, t->bell[0], POLLIN, NULL);
+    for (double now = pc_now(); running == thread;) {
+        pc_sockets_free_closed();
+        size_t count = watch(thread, 0, thread->wakeup[0], POLLIN, NULL);
         double wait = 1;
         for (pc_socket *s = pc_sockets; s; s = s->next) {
             short events = pc_socket_events(s, now);
-            if (events) count += watch(t, count, s->fd, events, s);
+            if (events) count += watch(thread, count, s->fd, events, s);
         }
-        for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
-            wait = fmin(wait, fmax(endpoint->next_beat - now, 0));
+        for (pc_endpoint *endpoint = endpoints; endpoint; endpoint = endpoint->next)
+            wait = fmin(wait, fmax(endpoint->next_heartbeat - now, 0));
 
         pthread_mutex_unlock(&pc_lock);
-        int ready = poll(t->polled, (nfds_t)count, (int)ceil(wait * 1e3));
+        int ready = poll(thread->polled, (nfds_t)count, (int)ceil(wait * 1e3));
         pthread_mutex_lock(&pc_lock);
-        if (running != t) break;
+        if (running != thread) break;
 
         for (size_t i = 0; ready > 0 && i < count; i++) {
-            char rings[256];
-            if (!t->polled[i].revents) continue;
-            if (t->owners[i]) pc_socket_serve(t->owners[i]);
-            else while (read(t->bell[0], rings, sizeof rings) > 0) {}
+            char wakeups[256];
+            if (!thread->polled[i].revents) continue;
+            if (thread->owners[i]) pc_peers_serve_socket(thread->owners[i]);
+            else while (read(thread->wakeup[0], wakeups, sizeof wakeups) > 0) {}
         }
         double before = now;
         now = pc_now();
-        keep_time(now, now - before > wait + 0.25 ? now - before : 0);
+        run_timers(now, now - before > wait + 0.25 ? now - before : 0);
     }
     pthread_mutex_unlock(&pc_lock);
     return NULL;
 }
 
-static void destroy(control_thread *t) {
-    close(t->bell[0]);
-    close(t->bell[1]);
-    free(t->polled);
-    free(t->owners);
-    free(t);
+static void destroy(control_thread *thread) {
+    close(thread->wakeup[0]);
+    close(thread->wakeup[1]);
+    free(thread->polled);
+    free(thread->owners);
+    free(thread);
 }
 
-int pc_spawn(pthread_t *id, void *(*body)(void *), void *argument) {
-    sigset_t all, before; /* signals are for Python's threads */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(id, NULL, body, argument);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error;
-}
-
-static int start(void) {
-    control_thread *t = calloc(1, sizeof *t);
-    if (!t || pipe(t->bell)) {
+int pc_thread_start_or_wake(void) {
+    if (running) return pc_wakeup();
+    control_thread *thread = calloc(1, sizeof *thread);
+    if (!thread || pipe(thread->wakeup)) {
         int error = errno;
-        free(t);
+        free(thread);
         return error;
     }
     for (int end = 0; end < 2; end++) {
-        fcntl(t->bell[end], F_SETFL, O_NONBLOCK);
-        fcntl(t->bell[end], F_SETFD, FD_CLOEXEC);
+        fcntl(thread->wakeup[end], F_SETFL, O_NONBLOCK);
+        fcntl(thread->wakeup[end], F_SETFD, FD_CLOEXEC);
     }
-    int error = pc_spawn(&t->id, serve, t);
-    if (error) destroy(t);
-    else running = t;
+    int error = pc_spawn(&thread->id, serve, thread);
+    if (error) destroy(thread);
+    else set_running(thread);
     return error;
 }
 
-int pc_thread_wake(void) {
-    if (!running) return start();
-    return write(running->bell[1], "", 1) < 0 && errno != EAGAIN ? errno : 0;
-}
-
-void pc_thread_retire(void) {
-    control_thread *t = running;
-    if (t) pc_thread_wake();
-    if (pc_endpoints) t = NULL;
-    else running = NULL, free_closed_sockets();
-    pthread_mutex_unlock(&pc_lock);
-    if (!t) return;
-    pthread_join(t->id, NULL);
-    destroy(t);
-}
-
 static void before_fork(void) { pthread_mutex_lock(&pc_lock); }
-static void in_parent(void) { pthread_mutex_unlock(&pc_lock); }
+static void after_fork_in_parent(void) { pthread_mutex_unlock(&pc_lock); }
 
 /* A child that kept the sockets open would hide its parent's death from the other ranks. */
-static void in_child(void) {
+static void after_fork_in_child(void) {
     for (pc_socket *s = pc_sockets; s; s = s->next)
         if (s->fd >= 0) close(s->fd);
-    for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
-        for (pc_monitor *c = endpoint->monitors; c; c = c->next) {
-            c->fault = (pc_fault){.kind = PC_FORKED};
-            atomic_store(&c->failed, true);
-        }
+    for (pc_endpoint *endpoint = endpoints; endpoint; endpoint = endpoint->next) endpoint->handlers->on_fork(endpoint);
     if (running) {
-        close(running->bell[0]);
-        close(running->bell[1]);
+        close(running->wakeup[0]);
+        close(running->wakeup[1]);
     }
     pc_sockets = NULL;
-    pc_endpoints = NULL;
-    running = NULL;
+    endpoints = NULL;
+    set_running(NULL);
     pthread_mutex_unlock(&pc_lock);
 }
 
-static void install(void) { pthread_atfork(before_fork, in_parent, in_child); }
+static void install_fork_handlers(void) { pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child); }
 
-void pc_thread_install(void) {
+void pc_thread_add(pc_endpoint *endpoint) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, install);
+    pthread_once(&once, install_fork_handlers);
+    pthread_mutex_lock(&pc_lock);
+    endpoint->next = endpoints;
+    endpoints = endpoint;
+    pthread_mutex_unlock(&pc_lock);
+}
+
+void pc_thread_remove_and_unlock(pc_endpoint *endpoint) {
+    for (pc_endpoint **link = &endpoints; *link; link = &(*link)->next)
+        if (*link == endpoint) {
+            *link = endpoint->next;
+            break;
+        }
+    pc_wakeup();
+    control_thread *stopping = endpoints ? NULL : running;
+    if (!endpoints) {
+        set_running(NULL);
+        pc_sockets_free_closed();
+    }
+    pthread_mutex_unlock(&pc_lock);
+    if (!stopping) return;
+    pthread_join(stopping->id, NULL);
+    destroy(stopping);
 }

@@ -56,7 +56,7 @@ cdef class Endpoint:
 
     def __cinit__(self, bytes key not None, int rank, int size, double silence_timeout):
         assert len(key) == PC_DIGEST_BYTES and 0 <= rank < size
-        self.endpoint = pc_endpoint_open(key, rank, size, silence_timeout)
+        self.endpoint = pc_endpoint_open(key, rank, size, silence_timeout, &pc_monitor_handlers)
         if not self.endpoint:
             raise MemoryError
         self.rank, self.size, self.holders = rank, size, 1

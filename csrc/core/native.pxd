@@ -18,12 +18,15 @@ cdef extern from "control/endpoint.h" nogil:
         PC_CONTROL_ROUTE, PC_DATA_ROUTE
     enum: PC_FOR_JOIN, PC_FOR_SEGMENT
     ctypedef struct pc_endpoint
+    ctypedef struct pc_handlers:
+        pass
     ctypedef struct pc_address:
         unsigned size
     void pc_hmac(const uint8_t *key, const void *data, size_t size, uint8_t *digest)
-    pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout)
+    pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout,
+                                  const pc_handlers *handlers)
     void pc_endpoint_close(pc_endpoint *endpoint)
-    void pc_endpoint_start(pc_endpoint *endpoint, uint64_t job, double beat)
+    void pc_endpoint_start(pc_endpoint *endpoint, uint64_t job, double heartbeat_seconds)
     void pc_endpoint_locate(pc_endpoint *endpoint, int rank, pc_route route, const pc_address *address)
     int pc_endpoint_listen(pc_endpoint *endpoint, int fd)
     void pc_endpoint_unlisten(pc_endpoint *endpoint, int fd)
@@ -54,36 +57,37 @@ cdef extern from "control/monitor.h" nogil:
         flag leaving
         pc_fault fault
         pc_member *members
+    const pc_handlers pc_monitor_handlers
     pc_monitor *pc_monitor_open(pc_endpoint *endpoint, uint64_t id, const int *job_ranks, int size, int rank)
-    flag pc_monitor_greet(pc_monitor *c)
-    void pc_monitor_close(pc_monitor *c)
-    flag pc_monitor_failed(pc_monitor *c)
-    uint64_t pc_monitor_entered(pc_monitor *c)
-    void pc_monitor_complete(pc_monitor *c)
-    void pc_monitor_fail(pc_monitor *c, int kind, int rank, uint64_t call, const char *text)
-    void pc_monitor_raise(pc_monitor *c, int cause, uint64_t call, const char *text)
-    void pc_monitor_time_out(pc_monitor *c, uint64_t call, int awaited)
-    void pc_monitor_stop(pc_monitor *c)
-    void pc_monitor_survey(pc_monitor *c)
-    void pc_monitor_probe(pc_monitor *c, int rank)
-    int pc_monitor_who_left(pc_monitor *c, uint64_t call, int rank)
-    pc_signature *pc_monitor_record(pc_monitor *c, uint64_t call)
-    int pc_monitor_leave(pc_monitor *c)
+    flag pc_monitor_greet(pc_monitor *monitor)
+    void pc_monitor_close(pc_monitor *monitor)
+    flag pc_monitor_failed(pc_monitor *monitor)
+    uint64_t pc_monitor_entered(pc_monitor *monitor)
+    void pc_monitor_complete(pc_monitor *monitor)
+    void pc_monitor_fail(pc_monitor *monitor, int kind, int rank, uint64_t call, const char *text)
+    void pc_monitor_raise(pc_monitor *monitor, int cause, uint64_t call, const char *text)
+    void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited)
+    void pc_monitor_stop(pc_monitor *monitor)
+    void pc_monitor_survey(pc_monitor *monitor)
+    void pc_monitor_probe(pc_monitor *monitor, int rank)
+    int pc_monitor_who_left(pc_monitor *monitor, uint64_t call, int rank)
+    pc_signature *pc_monitor_record(pc_monitor *monitor, uint64_t call)
+    int pc_monitor_leave(pc_monitor *monitor)
 
 cdef extern from "control/membership.h" nogil:
     ctypedef struct pc_vote:
         int rank
         size_t size
         char *data
-    int pc_member_health(pc_monitor *c, int rank)
-    void pc_member_cut_off(pc_monitor *c, int rank)
-    void pc_vote_send(pc_monitor *c, int rank, const void *data, size_t size)
-    pc_vote *pc_vote_receive(pc_monitor *c)
+    int pc_member_health(pc_monitor *monitor, int rank)
+    void pc_member_cut_off(pc_monitor *monitor, int rank)
+    void pc_vote_send(pc_monitor *monitor, int rank, const void *data, size_t size)
+    pc_vote *pc_vote_receive(pc_monitor *monitor)
 
 cdef extern from "base/watchdog.h" nogil:
     int pc_watchdog_start(double seconds, const char *text, int status)
 
-cdef extern from "engine/wait.h" nogil:
+cdef extern from "control/wait.h" nogil:
     ctypedef struct pc_waiter:
         pc_monitor *monitor
         uint64_t call, history_hash
@@ -103,7 +107,7 @@ cdef extern from "engine/wait.h" nogil:
     int pc_sleep(pc_waiter *w, const int *peers, int peer_count, void *fds, int fd_count)
     void pc_wait_end(pc_waiter *w)
 
-cdef extern from "engine/task.h" nogil:
+cdef extern from "kernels/task.h" nogil:
     enum: PC_UNIT
     ctypedef void (*pc_kernel)(void *out, const void *left, const void *right, size_t count) noexcept nogil
     ctypedef struct pc_field:

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "shm/copying.h"
+#include "base/copying.h"
 
 enum { WATCHED = 64, BULK_BYTES = 128 << 10 };
 #define VERDICT_SECONDS 3
@@ -67,7 +67,7 @@ int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, i
             progress = true;
             pending -= m->moved == m->total;
             if (pc_message_is_foreign(m)) {
-                pc_monitor_dispute(w->monitor, m->peer);
+                pc_monitor_mismatch(w->monitor, m->peer);
                 return give_up(transports, messages, count);
             }
         }

@@ -1,7 +1,7 @@
 /* Runs schedules, and single exchanges, over whichever transport reaches each peer. */
 #pragma once
-#include "engine/task.h"
-#include "engine/wait.h"
+#include "kernels/task.h"
+#include "control/wait.h"
 #include "transports/transport.h"
 
 /* A schedule as integers. For each round, its number of steps; for each step, its action, peer,

@@ -1,7 +1,7 @@
 /* Waiting for a message from any peer. No rank is awaited in particular, so none is blamed, and the
  * waiter's timeout and report do not apply. */
 #pragma once
-#include "engine/wait.h"
+#include "control/wait.h"
 #include "transports/transport.h"
 
 enum { PC_NO_MESSAGE = -1, PC_GAVE_UP = -2 };

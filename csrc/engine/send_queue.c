@@ -5,8 +5,9 @@
 #include <sched.h>
 #include <stdlib.h>
 
-#include "engine/executor.h"
 #include "base/platform.h"
+#include "base/spawn.h"
+#include "engine/executor.h"
 
 typedef struct queued {
     struct queued *next;

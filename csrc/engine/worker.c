@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/spawn.h"
+
 struct pc_worker {
     pc_waiter *waiter;
     pc_executor *executor;

@@ -2,7 +2,7 @@
  * slots a piece at a time, so that both copies hit the cache. Every reduction is a left fold in
  * rank order. */
 #pragma once
-#include "engine/task.h"
+#include "kernels/task.h"
 #include "shm/slots.h"
 
 /* 0, or -1 when the monitor has failed or the wait was interrupted. */

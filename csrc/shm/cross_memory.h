@@ -1,7 +1,7 @@
 /* Large broadcasts, scatters and gathers in one copy, straight between the ranks' own arrays, by
  * Linux's process_vm_readv and process_vm_writev. The slots carries only addresses. */
 #pragma once
-#include "engine/task.h"
+#include "kernels/task.h"
 #include "shm/slots.h"
 
 /* As pc_shm_collective; or PC_DECLINED on every rank if the system refused any rank's copy.

@@ -8,8 +8,8 @@
  * released after the last read of a step and acquired, directly or through a later sequence, before
  * the slot is written again. */
 #pragma once
-#include "engine/wait.h"
-#include "shm/copying.h"
+#include "control/wait.h"
+#include "base/copying.h"
 
 #define PC_SLOTS 8
 #define PC_SLOT_BYTES ((size_t)64 << 10)
@@ -87,7 +87,7 @@ static inline const char *pc_slots_read(pc_slots *b, pc_waiter *w, uint64_t step
     uint64_t sequence = atomic_load_explicit(&slot->sequence, memory_order_acquire);
     if (sequence / PC_SLOTS != step + 1 && !(sequence = pc_slots_wait_for_publish(b, w, step, rank))) return NULL;
     if (slot->history_hash != w->history_hash) {
-        pc_monitor_dispute(w->monitor, rank);
+        pc_monitor_mismatch(w->monitor, rank);
         return NULL;
     }
     b->known_finished[rank] = pc_max(b->known_finished[rank], step - sequence % PC_SLOTS);

@@ -1,5 +1,6 @@
 #include "shm/windows.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,7 +1,7 @@
 /* Windows hold the arrays of comm.empty. Every rank maps a whole window and uses its own part, so
  * a reduction can read and write the other ranks' arrays where they lie. */
 #pragma once
-#include "engine/task.h"
+#include "kernels/task.h"
 #include "shm/slots.h"
 
 /* Ranks must first tell each other where their arrays lie, which takes as long as staging 2 KiB. From

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/platform.h"
-#include "shm/copying.h"
+#include "base/copying.h"
 
 /* The writer releases `written` after the bytes, and the reader releases `read` after copying them
  * out; each acquires the other's counter. Neither wraps in practice. */

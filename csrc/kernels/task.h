@@ -1,7 +1,7 @@
 /* One collective over raw memory, as the executor and the shared-memory shortcuts take it. */
 #pragma once
 #include "codes.h"
-#include "engine/reducer.h"
+#include "kernels/reducer.h"
 
 /* Every rank knows every block's size. `in` and `out` are the same memory or do not overlap. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "engine/wait.h"
+#include "control/wait.h"
 
 #include <math.h>
 #include <sched.h>

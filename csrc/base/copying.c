@@ -1,4 +1,4 @@
-#include "shm/copying.h"
+#include "base/copying.h"
 
 #include <stdint.h>
 
