@@ -1,11 +1,12 @@
-/* Windows hold the arrays of comm.empty. Every rank maps a whole window and uses its own part, so
- * a reduction can read and write the other ranks' arrays where they lie. */
+/* Shared windows hold the arrays of comm.empty. Every rank maps a whole window and uses its own part, so
+ * a reduction can read and write the other ranks' arrays directly. */
 #pragma once
 #include "kernels/task.h"
 #include "shm/slots.h"
 
-/* Ranks must first tell each other where their arrays lie, which takes as long as staging 2 KiB. From
- * this size on, private arrays hardly notice. */
+/* The least size for which the windows are tried. Ranks must first tell each other where their arrays
+ * are, which takes as long as 2 KiB through the slots. From this size on, that hardly slows a call whose
+ * arrays turn out to be private. */
 #define PC_WINDOW_BYTES ((size_t)128 << 10)
 
 typedef struct pc_window {
@@ -15,10 +16,10 @@ typedef struct pc_window {
     struct pc_window *next, **link;
 } pc_window;
 
-/* The process has one list of them, for all of its communicators. */
+/* The process has one list of windows, for all of its communicators. */
 void pc_window_add(pc_window *window);
 void pc_window_remove(pc_window *window);
 
-/* Allreduce, reduce or reduce_scatter, as pc_shm_collective; or PC_DECLINED on every rank, unless all
- * inputs lie in one window, and so do the outputs that other ranks would have to write. */
-int pc_reduce_windows(pc_slots *b, pc_waiter *w, const pc_task *task);
+/* An allreduce, reduce or reduce_scatter. Returns as pc_shm_collective does; or PC_DECLINED on every rank,
+ * unless all inputs are in one window, and so are the outputs that other ranks would have to write. */
+int pc_shm_reduce_windows(pc_slots *slots, pc_waiter *w, const pc_task *task);

@@ -1,0 +1,6 @@
+/* Gather and allgather through the slots. */
+#pragma once
+#include "kernels/task.h"
+#include "shm/slots.h"
+
+int pc_shm_gather(pc_slots *slots, pc_waiter *w, const pc_task *task);
