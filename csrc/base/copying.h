@@ -1,10 +1,10 @@
-/* Copies through shared memory.
+/* Copies to and from shared memory.
  *
- * Between cores that share a last-level cache, ordinary stores into a slot are twice as fast as
- * stores that bypass the cache. Between cores that do not (two sockets, or two of an AMD EPYC's core
- * complexes) they are up to four times as slow, as each line must first be taken from its reader.
- * Ranks move, and a virtual machine hides where to, so a writer times both as it goes. The choice
- * changes no result. */
+ * Between cores that share a last-level cache, ordinary stores into a slot are twice as fast as streaming
+ * (non-temporal) stores, which bypass the cache. Between cores that do not (two sockets, or two of an AMD
+ * EPYC's core complexes) they are up to four times as slow, as each cache line must first be taken from its
+ * reader. Ranks move between cores, and a virtual machine hides which, so a writer's copy tuner times both
+ * kinds as it goes. The choice changes no result. */
 #pragma once
 #include <stdbool.h>
 #include <string.h>
@@ -18,11 +18,11 @@ static inline void pc_copy(char *to, const char *from, size_t size) {
     else if (size) memcpy(to, from, size);
 }
 
-/* As memcpy, but past the cache where the processor can. Later stores are ordered after it. */
+/* As memcpy, but with streaming stores where the processor has them. Later stores are ordered after it. */
 void pc_stream(char *to, const char *from, size_t size);
 
 typedef struct {
-    float seconds_a_byte[2]; /* by whether it streamed; 0 until measured */
+    float seconds_per_byte[2]; /* for ordinary and for streaming stores; 0 until measured */
     unsigned copies;
 } pc_copy_tuner;
 

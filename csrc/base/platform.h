@@ -1,4 +1,4 @@
-/* What differs between the supported systems and processors. */
+/* What differs between the supported systems and processors, and a little arithmetic on sizes. */
 #pragma once
 #include <stddef.h>
 #include <sys/socket.h>
@@ -10,7 +10,7 @@
 #define MSG_NOSIGNAL 0
 #endif
 
-#define PC_LINE 128 /* x86 prefetches lines in pairs, and Apple's cores have 128-byte lines */
+#define PC_LINE 128 /* x86 prefetches cache lines in pairs, and Apple's cores have 128-byte ones */
 
 static inline double pc_now(void) {
     struct timespec t;
@@ -18,13 +18,14 @@ static inline double pc_now(void) {
     return (double)t.tv_sec + 1e-9 * (double)t.tv_nsec;
 }
 
+/* Sleeps for less than a second. */
 static inline void pc_nap(double seconds) {
     struct timespec t = {0, (long)(seconds * 1e9)};
     nanosleep(&t, NULL);
 }
 
-/* A file in memory with no name, or -1. Old C libraries lack memfd_create, and so do the Pythons
- * that are built to run on them, such as conda's. */
+/* Creates a file in memory with no name, or returns -1. Old C libraries lack memfd_create, and so do the
+ * Pythons that are built to run on them, such as conda's. */
 static inline int pc_memory_file(void) {
 #ifdef SYS_memfd_create
     return (int)syscall(SYS_memfd_create, "pycollective", 1u /* MFD_CLOEXEC */);
@@ -33,6 +34,7 @@ static inline int pc_memory_file(void) {
 #endif
 }
 
+/* Tells the processor that this is a spin loop. */
 static inline void pc_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

@@ -18,38 +18,38 @@ typedef struct {
 } watchdog;
 
 static void *watch(void *argument) {
-    watchdog *w = argument;
-    struct pollfd cancel = {w->pipe[0], POLLIN, 0};
-    for (double left; !cancel.revents && (left = w->deadline - pc_now()) > 0;)
+    watchdog *timer = argument;
+    struct pollfd cancel = {timer->pipe[0], POLLIN, 0};
+    for (double left; !cancel.revents && (left = timer->deadline - pc_now()) > 0;)
         poll(&cancel, 1, (int)ceil(fmin(left, 3600) * 1e3));
     if (!cancel.revents) {
-        dprintf(STDERR_FILENO, "%s", w->text);
-        if (w->status) _exit(w->status);
+        dprintf(STDERR_FILENO, "%s", timer->text);
+        if (timer->status) _exit(timer->status);
     }
-    close(w->pipe[0]);
-    free(w);
+    close(timer->pipe[0]);
+    free(timer);
     return NULL;
 }
 
 int pc_watchdog_start(double seconds, const char *text, int status) {
-    watchdog *w = malloc(sizeof *w + strlen(text) + 1);
-    if (!w || pipe(w->pipe)) {
+    watchdog *timer = malloc(sizeof *timer + strlen(text) + 1);
+    if (!timer || pipe(timer->pipe)) {
         int error = errno;
-        free(w);
+        free(timer);
         return -error;
     }
-    w->deadline = pc_now() + seconds;
-    w->status = status;
-    strcpy(w->text, text);
-    for (int end = 0; end < 2; end++) fcntl(w->pipe[end], F_SETFD, FD_CLOEXEC);
+    timer->deadline = pc_now() + seconds;
+    timer->status = status;
+    strcpy(timer->text, text);
+    for (int end = 0; end < 2; end++) fcntl(timer->pipe[end], F_SETFD, FD_CLOEXEC);
     pthread_t id;
-    int handle = w->pipe[1], error = pc_spawn(&id, watch, w);
+    int handle = timer->pipe[1], error = pc_spawn(&id, watch, timer);
     if (!error) {
         pthread_detach(id);
         return handle;
     }
-    close(w->pipe[0]);
+    close(timer->pipe[0]);
     close(handle);
-    free(w);
+    free(timer);
     return -error;
 }

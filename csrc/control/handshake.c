@@ -14,35 +14,35 @@ enum { PROTOCOL_VERSION = 2 };
 #define PROVED offsetof(pc_handshake, proof.mac)
 #define ANSWERED offsetof(pc_handshake, answer)
 
-static bool verify(const pc_handshake *h, size_t covered, const uint8_t *key, const uint8_t *mac) {
+static bool verify(const pc_handshake *handshake, size_t covered, const uint8_t *key, const uint8_t *mac) {
     uint8_t expected[PC_DIGEST_BYTES];
     volatile uint8_t difference = 0; /* in constant time */
-    pc_hmac(key, h, covered, expected);
+    pc_hmac(key, handshake, covered, expected);
     for (int i = 0; i < PC_DIGEST_BYTES; i++) difference |= expected[i] ^ mac[i];
     return difference == 0;
 }
 
-int pc_handshake_challenge(pc_handshake *h) {
-    memcpy(h->challenge.magic, MAGIC, sizeof MAGIC);
-    h->challenge.version = PROTOCOL_VERSION;
-    return getentropy(h->challenge.nonce, sizeof h->challenge.nonce) ? errno : 0;
+int pc_handshake_challenge(pc_handshake *handshake) {
+    memcpy(handshake->challenge.magic, MAGIC, sizeof MAGIC);
+    handshake->challenge.version = PROTOCOL_VERSION;
+    return getentropy(handshake->challenge.nonce, sizeof handshake->challenge.nonce) ? errno : 0;
 }
 
-int pc_handshake_prove(pc_handshake *h, const uint8_t *key) {
-    if (memcmp(h->challenge.magic, MAGIC, sizeof MAGIC)) return EPROTO;
-    if (h->challenge.version != PROTOCOL_VERSION) return EPROTONOSUPPORT;
-    if (getentropy(h->proof.nonce, sizeof h->proof.nonce)) return errno;
-    pc_hmac(key, h, PROVED, h->proof.mac);
+int pc_handshake_prove(pc_handshake *handshake, const uint8_t *key) {
+    if (memcmp(handshake->challenge.magic, MAGIC, sizeof MAGIC)) return EPROTO;
+    if (handshake->challenge.version != PROTOCOL_VERSION) return EPROTONOSUPPORT;
+    if (getentropy(handshake->proof.nonce, sizeof handshake->proof.nonce)) return errno;
+    pc_hmac(key, handshake, PROVED, handshake->proof.mac);
     return 0;
 }
 
-bool pc_handshake_answer(pc_handshake *h, const uint8_t *key) {
-    memset(h->answer, 0, sizeof h->answer);
-    if (!verify(h, PROVED, key, h->proof.mac)) return false;
-    pc_hmac(key, h, ANSWERED, h->answer);
+bool pc_handshake_answer(pc_handshake *handshake, const uint8_t *key) {
+    memset(handshake->answer, 0, sizeof handshake->answer);
+    if (!verify(handshake, PROVED, key, handshake->proof.mac)) return false;
+    pc_hmac(key, handshake, ANSWERED, handshake->answer);
     return true;
 }
 
-int pc_handshake_confirm(const pc_handshake *h, const uint8_t *key) {
-    return verify(h, ANSWERED, key, h->answer) ? 0 : EACCES;
+int pc_handshake_confirm(const pc_handshake *handshake, const uint8_t *key) {
+    return verify(handshake, ANSWERED, key, handshake->answer) ? 0 : EACCES;
 }

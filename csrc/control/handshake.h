@@ -1,10 +1,10 @@
-/* The exchange that opens every socket. Both ends prove the job's key; neither sends it.
+/* The exchange that opens every socket. Both ends prove that they have the job's key; neither sends it.
  *
  *   listener -> dialer   challenge: magic, protocol version, nonce
  *   dialer -> listener   proof: what the socket is for, a second nonce, HMAC of all of that
  *   listener -> dialer   answer: HMAC of the proof, or zeros for a refusal
  *
- * Each message has a fixed size, so nothing is parsed or allocated for a stranger. */
+ * Each message has a fixed size, so nothing is parsed or allocated for an unauthenticated peer. */
 #pragma once
 #include <stdbool.h>
 
@@ -36,8 +36,8 @@ typedef struct {
     uint8_t answer[PC_DIGEST_BYTES];
 } pc_handshake;
 
-/* In the order of use. Those that return an int give 0 or an errno. */
-int pc_handshake_challenge(pc_handshake *h);
-int pc_handshake_prove(pc_handshake *h, const uint8_t *key); /* EPROTO, EPROTONOSUPPORT */
-bool pc_handshake_answer(pc_handshake *h, const uint8_t *key);
-int pc_handshake_confirm(const pc_handshake *h, const uint8_t *key); /* EACCES */
+/* These are in the order of use. Those that return an int give 0 or an errno. */
+int pc_handshake_challenge(pc_handshake *handshake);
+int pc_handshake_prove(pc_handshake *handshake, const uint8_t *key); /* EPROTO, EPROTONOSUPPORT */
+bool pc_handshake_answer(pc_handshake *handshake, const uint8_t *key);
+int pc_handshake_confirm(const pc_handshake *handshake, const uint8_t *key); /* EACCES */

@@ -26,8 +26,13 @@ typedef struct {
     pc_fault fault;
 } fault_report;
 
-static pc_peer *peer_of(pc_monitor *monitor, int rank) { return &monitor->endpoint->peers[monitor->members[rank].job_rank]; }
-static bool is_gone(pc_monitor *monitor, int rank) { return monitor->members[rank].closed || peer_of(monitor, rank)->gone; }
+static pc_peer *peer_of(pc_monitor *monitor, int rank) {
+    return &monitor->endpoint->peers[monitor->members[rank].job_rank];
+}
+
+static bool is_gone(pc_monitor *monitor, int rank) {
+    return monitor->members[rank].closed || peer_of(monitor, rank)->gone;
+}
 
 static void send_to(pc_monitor *monitor, int rank, enum pc_frame_type type, const void *payload, size_t size) {
     pc_peer_send(monitor->endpoint, monitor->members[rank].job_rank, type, monitor->id, payload, size);
@@ -166,7 +171,8 @@ static void on_frame(pc_endpoint *endpoint, int job_rank, const pc_frame *frame,
     pc_monitor *monitor = endpoint->monitors;
     while (monitor && monitor->id != frame->monitor) monitor = monitor->next;
     if (!monitor) {
-        bool wants_reply = frame->type == PC_STATUS && frame->size == sizeof(status) && ((const status *)payload)->wants_reply;
+        bool wants_reply = frame->type == PC_STATUS && frame->size == sizeof(status) &&
+                           ((const status *)payload)->wants_reply;
         if (wants_reply || frame->type == PC_VOTE)
             pc_peer_send(endpoint, job_rank, PC_NO_MONITOR, frame->monitor, NULL, 0);
         return;
@@ -358,7 +364,8 @@ int pc_monitor_leave(pc_monitor *monitor) {
     monitor->leaving = true;
     for (int rank = 0; rank < monitor->size; rank++) {
         pc_member *member = &monitor->members[rank];
-        bool must_confirm = member->neighbour || member->exchanged, gone = rank != monitor->rank && is_gone(monitor, rank);
+        bool must_confirm = member->neighbour || member->exchanged;
+        bool gone = rank != monitor->rank && is_gone(monitor, rank);
         if (rank == monitor->rank || !(must_confirm || member->messages_sent)) continue;
         if (member->left ? member->entered < last : gone && must_confirm)
             blame(monitor, PC_LEFT, rank, member->left ? member->entered + 1 : last, "");

@@ -1,13 +1,13 @@
-/* What ranks must agree on in one call, as a list of integers: all are hashed, and the first ones
- * are kept as varints, for the error message. */
+/* A signature is what ranks must agree on in one call, as a list of integers. All are hashed, and the
+ * first ones are also kept as varints, for the error message. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 typedef struct {
-    /* While it is built, the hash of the integers. Once entered, that hash chained with those of
-     * all earlier calls and the communicator's id: equal history hashes mean equal histories. */
+    /* While the signature is built, the hash of its integers. pc_monitor_enter mixes in the hashes of
+     * all earlier calls and the communicator's id, so equal history hashes mean equal histories. */
     uint64_t history_hash;
     uint16_t size;
     uint8_t cut;     /* some integers did not fit */
@@ -25,6 +25,7 @@ static inline void pc_signature_start(pc_signature *s) {
     s->cut = s->refused = false;
 }
 
+/* Appends an integer. */
 static inline void pc_sign(pc_signature *s, uint64_t value) {
     s->history_hash = pc_mix(s->history_hash, value);
     if (s->size > sizeof s->bytes - 10) {

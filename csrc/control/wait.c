@@ -19,14 +19,14 @@ bool pc_yield(pc_waiter *w, bool briefly) {
         w->reported = false;
     }
     w->polls = w->spins + 1; /* so that it cannot wrap */
-    if (w->restless) return false;
+    if (w->never_sleeps) return false;
     if (now - w->since > (briefly ? BRIEF_YIELD_SECONDS : YIELD_SECONDS)) return false;
     sched_yield();
     return true;
 }
 
 static void check_peers(pc_waiter *w, const int *peers, int count, double now) {
-    /* A rank may have posted its data and left since our last poll, so one more poll comes
+    /* A rank may have published its data and left since our last poll, so one more poll comes
      * between seeing that it has left and blaming it. */
     int suspect = w->left_early;
     w->left_early = -1;
@@ -57,8 +57,8 @@ int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds,
         pc_wait_end(w);
         return -1;
     }
-    /* Without descriptors nothing wakes us, so a nap oversleeps by up to 1/16 of the wait. */
-    if (w->restless) sched_yield();
+    /* Without descriptors nothing wakes us, so we oversleep by up to 1/16 of the wait. */
+    if (w->never_sleeps) sched_yield();
     else if (fd_count == peer_count) poll(fds, (nfds_t)fd_count, w->idles_often ? 2 : 10);
     else pc_nap(fmin(waited / 16, 2e-3));
     return 0;

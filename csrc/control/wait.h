@@ -1,4 +1,5 @@
-/* How every wait is spent: spin, then yield the core, then sleep and look at the world.
+/* Every wait for another rank first spins, then yields the core, and then sleeps. Between sleeps it
+ * checks for faults, signals and its timeout. A wait looks like this:
  *
  *     while (!ready())
  *         if (!pc_spin(w) && pc_sleep(w, ...)) return -1;
@@ -7,46 +8,48 @@
 #pragma once
 #include <poll.h>
 
-#include "control/monitor.h"
 #include "base/platform.h"
+#include "control/monitor.h"
 
 typedef struct pc_waiter {
     pc_monitor *monitor;
     uint64_t call, history_hash; /* of the collective in progress; a call of 0 is a recv */
-    unsigned spins;       /* polls before the first yield: 0 when ranks outnumber cores */
-    double timeout;       /* for the waits of one call together */
-    bool in_background;   /* the program wants the core for its own work */
-    bool between_hosts;   /* sockets are as slow as a wire, and their buffers cover a sleep */
-    int (*idle)(void);    /* if set, runs signal handlers; nonzero ends the wait */
-    bool idles_often;     /* `idle` also keeps MPI's messages moving */
-    bool restless;        /* `idle` comes with every yield, and there is no sleep */
-    double report_after;  /* seconds of one wait, after which `report` is called, once */
+    unsigned spins;              /* polls before the first yield: 0 when ranks outnumber cores */
+    double timeout;              /* for the waits of one call together */
+    bool in_background;          /* the call was submitted, so the program needs the core for its own work */
+    bool between_hosts;          /* sockets cross a network, and their buffers keep it busy during a sleep */
+    int (*idle)(void);           /* if set, runs signal handlers; nonzero ends the wait */
+    bool idles_often;            /* call `idle` before every sleep, since it also makes MPI progress */
+    bool never_sleeps;           /* wait as MPI does: only yield, and call `idle` before every yield */
+    double report_after;         /* seconds of one wait, after which `report` is called, once */
     int (*report)(void *context, uint64_t call, int peer); /* nonzero ends the wait */
     void *context;
-    /* Set while the caller holds the GIL, since releasing it would be a tenth of a short call. It is
+    /* Set while the caller holds the GIL, since releasing it would add 10% to a short call. It is
      * called, and cleared, once a wait has lasted about a microsecond. */
     void (*release_gil)(struct pc_waiter *w);
     void *thread_state;
 
-    double call_waited, waited;
+    double call_waited, waited; /* seconds, in this call and in all calls */
     uint64_t bytes_sent, bytes_received;
 
+    /* The state of the current wait. */
     unsigned polls;
     double since, next_probe, next_idle;
-    int left_early;
+    int left_early; /* a rank that seems to have left without making this call, or -1 */
     bool reported;
 } pc_waiter;
 
-/* Gives a call its number. */
+/* Gives a call its number, and prepares the waiter for it. */
 static inline void pc_wait_for_call(pc_waiter *w, pc_signature *signature) {
     w->history_hash = pc_monitor_enter(w->monitor, signature);
     w->call = pc_monitor_entered(w->monitor);
     w->call_waited = 0;
 }
 
+/* Yields the core. Returns false instead once it is time to sleep. */
 bool pc_yield(pc_waiter *w, bool briefly);
 
-/* False once it is time to sleep. */
+/* Spins once, or yields. Returns false once it is time to sleep. */
 static inline bool pc_spin(pc_waiter *w) {
     if (w->release_gil && w->polls >= pc_min(w->spins, 48)) {
         w->release_gil(w);
@@ -57,7 +60,7 @@ static inline bool pc_spin(pc_waiter *w) {
     return true;
 }
 
-/* As pc_spin, where the time to wake up does not matter. */
+/* As pc_spin, for a wait whose latency does not matter: it soon asks to sleep. */
 static inline bool pc_spin_briefly(pc_waiter *w) {
     w->polls = (unsigned)pc_max(w->polls, w->spins) + 1;
     return pc_yield(w, true);
@@ -67,7 +70,7 @@ static inline bool pc_spin_briefly(pc_waiter *w) {
  * means that the monitor has failed or that `idle` said to stop. */
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count);
 
-/* The clock starts with the first yield, so a wait that ends while spinning costs no reading. */
+/* The clock starts with the first yield, so a wait that ends while spinning never reads it. */
 static inline void pc_wait_end(pc_waiter *w) {
     if (w->polls > w->spins) {
         double seconds = pc_now() - w->since;

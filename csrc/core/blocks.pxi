@@ -33,4 +33,4 @@ def run_blocks(Engine e not None, int name, int collective, int op, int root, in
 def stay_awake(Engine e not None):
     """From now on this engine waits as MPI does: it never sleeps, and calls IDLE_HOOKS as soon as
     it has stopped spinning."""
-    e.waiter.restless = True
+    e.waiter.never_sleeps = True

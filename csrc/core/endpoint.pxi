@@ -1,4 +1,4 @@
-# The endpoint of endpoint.h, for the bootstrap.
+# Wraps the endpoint of control/endpoint.h, for the bootstrap's Python code.
 
 from libc.errno cimport EAGAIN, errno
 
@@ -20,7 +20,7 @@ cdef int raise_errno(int number) except -1:
 
 
 def interfaces():
-    """(name, address, prefix length) for each address of each interface that is up."""
+    """Lists (name, address, prefix length) for each address of each interface that is up."""
     cdef ifaddrs *first
     cdef char host[128]
     if getifaddrs(&first):
@@ -39,7 +39,7 @@ def interfaces():
 
 
 def hmac(bytes key not None, bytes data not None):
-    """The handshake's HMAC, for tests against hashlib's."""
+    """Computes the handshake's HMAC, so that tests can compare it with hashlib's."""
     cdef uint8_t digest[PC_DIGEST_BYTES]
     assert len(key) == PC_DIGEST_BYTES
     pc_hmac(key, <const char *>data, len(data), digest)
@@ -48,7 +48,7 @@ def hmac(bytes key not None, bytes data not None):
 
 @cython.final
 cdef class Endpoint:
-    """Lives until its creator and every engine on it have let go."""
+    """This process's connection to a job. It closes once its creator and all its engines have released it."""
 
     cdef pc_endpoint *endpoint
     cdef int holders
@@ -96,7 +96,10 @@ cdef class Endpoint:
             raise_errno(error)
 
     def take(self, int rank, int purpose, uint64_t scope, *, bint dialed):
-        """(rank, descriptor) of an authenticated socket, or None yet. A rank of -1 takes any."""
+        """Returns (rank, descriptor) of an authenticated socket, or None if there is none yet.
+
+        A rank of -1 matches any rank.
+        """
         cdef int fd = pc_endpoint_take(self.endpoint, &rank, purpose, scope, dialed)
         if fd == -EAGAIN:
             return None

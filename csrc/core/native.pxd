@@ -1,4 +1,4 @@
-# The C layer, as Cython sees it. The headers hold the documentation.
+# Cython's declarations of the C layers. The headers hold the documentation.
 
 from libc.stdint cimport int32_t, uint8_t, uint16_t, uint64_t, uintptr_t
 from posix.uio cimport iovec
@@ -94,7 +94,7 @@ cdef extern from "control/wait.h" nogil:
         unsigned spins
         double timeout
         int (*idle)() noexcept nogil
-        flag idles_often, restless, in_background, between_hosts
+        flag idles_often, never_sleeps, in_background, between_hosts
         double report_after
         int (*report)(void *context, uint64_t call, int peer) noexcept nogil
         void *context
@@ -159,15 +159,15 @@ cdef extern from "engine/executor.h" nogil:
         int (*filter)(void *context, pc_message *messages, int count) noexcept nogil
         void *context
     int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count)
-    int pc_execute(pc_executor *e, pc_waiter *w, const pc_plan *plan, const pc_task *task)
+    int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task)
 
 cdef extern from "engine/send_queue.h" nogil:
     ctypedef struct pc_send_queue
     pc_send_queue *pc_send_queue_open(pc_monitor *monitor, pc_transport **transports, flag threaded)
-    void pc_send_queue_close(pc_send_queue *q)
-    int pc_send_queue_post(pc_send_queue *q, int peer, const void *data, size_t size)
-    size_t pc_send_queue_pending(pc_send_queue *q)
-    int pc_send_queue_pump(pc_send_queue *q)
+    void pc_send_queue_close(pc_send_queue *queue)
+    int pc_send_queue_post(pc_send_queue *queue, int peer, const void *data, size_t size)
+    size_t pc_send_queue_pending(pc_send_queue *queue)
+    int pc_send_queue_pump(pc_send_queue *queue)
 
 cdef extern from "engine/probe.h" nogil:
     enum: PC_NO_MESSAGE, PC_GAVE_UP
@@ -184,10 +184,10 @@ cdef extern from "shm/collectives.h" nogil:
     size_t PC_MOST_SLOT_RANKS
     ctypedef struct pc_slots
     size_t pc_slots_size(int size)
-    void pc_slots_close(pc_slots *b)
-    flag pc_slots_has_withdrawn(pc_slots *b)
+    void pc_slots_close(pc_slots *slots)
+    flag pc_slots_has_withdrawn(pc_slots *slots)
     pc_slots *pc_slots_open(char *memory, int rank, int size)
-    int pc_shm_collective(pc_slots *b, pc_waiter *w, const pc_task *task)
+    int pc_shm_collective(pc_slots *slots, pc_waiter *w, const pc_task *task)
 
 cdef extern from "shm/windows.h" nogil:
     size_t PC_WINDOW_BYTES
@@ -211,9 +211,9 @@ cdef extern from "engine/worker.h" nogil:
         const pc_block *result
     ctypedef struct pc_worker
     pc_worker *pc_worker_open(pc_waiter *waiter, pc_executor *executor, pc_slots *slots)
-    void pc_worker_close(pc_worker *r)
-    void pc_worker_hand(pc_worker *r, pc_request *request)
-    int pc_worker_await(pc_worker *r, pc_request *request, double seconds)
+    void pc_worker_close(pc_worker *worker)
+    void pc_worker_hand(pc_worker *worker, pc_request *request)
+    int pc_worker_await(pc_worker *worker, pc_request *request, double seconds)
 
 cdef extern from "transports/mpi.h" nogil:
     ctypedef struct pc_mpi:

@@ -6,8 +6,8 @@
 
 #include "base/copying.h"
 
-enum { WATCHED = 64, BULK_BYTES = 128 << 10 };
-#define VERDICT_SECONDS 3
+enum { MOST_POLLED = 64, BULK_BYTES = 128 << 10 };
+#define DIAGNOSIS_SECONDS 3 /* for the control plane to find why a connection broke */
 
 void *pc_arena_reserve(pc_arena *arena, size_t size) {
     if (size < arena->capacity) return arena->data;
@@ -18,21 +18,22 @@ void *pc_arena_reserve(pc_arena *arena, size_t size) {
     return arena->data;
 }
 
-void pc_report_broken(pc_monitor *c, pc_transport *transport, const pc_message *m, uint64_t call, double since) {
-    if (pc_now() - since < VERDICT_SECONDS) return;
+void pc_report_broken(pc_monitor *monitor, pc_transport *transport, const pc_message *m, uint64_t call,
+                      double since) {
+    if (pc_now() - since < DIAGNOSIS_SECONDS) return;
     bool unreachable = !transport->describe && m->error != EMFILE && m->error != ENFILE && m->error != ENOMEM;
-    if (unreachable) return pc_monitor_fail(c, PC_DISCONNECTED, m->peer, call, strerror(m->error));
+    if (unreachable) return pc_monitor_fail(monitor, PC_DISCONNECTED, m->peer, call, strerror(m->error));
     char reason[PC_ERROR_BYTES], text[PC_ERROR_BYTES + 64];
     if (transport->describe) transport->describe(transport, m->error, reason);
-    snprintf(text, sizeof text, "its connection with rank %d broke: %s", c->rank,
+    snprintf(text, sizeof text, "its connection with rank %d broke: %s", monitor->rank,
              transport->describe ? reason : strerror(m->error));
-    pc_monitor_fail(c, PC_FAILED, m->peer, call, text);
+    pc_monitor_fail(monitor, PC_FAILED, m->peer, call, text);
 }
 
 static int sleep_on(pc_transport **transports, pc_waiter *w, const pc_message *messages, int count) {
-    int peers[WATCHED], peer_count = 0, fd_count = 0;
-    struct pollfd fds[WATCHED];
-    for (const pc_message *m = messages; m < messages + count && peer_count < WATCHED; m++) {
+    int peers[MOST_POLLED], peer_count = 0, fd_count = 0;
+    struct pollfd fds[MOST_POLLED];
+    for (const pc_message *m = messages; m < messages + count && peer_count < MOST_POLLED; m++) {
         if (m->moved == m->total) continue;
         pc_transport *transport = transports[m->peer];
         int fd = transport->descriptor && !m->error ? transport->descriptor(transport, m) : -1;
@@ -50,12 +51,13 @@ static int give_up(pc_transport **transports, pc_message *messages, int count) {
 }
 
 int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count) {
-    bool leisurely = false;
+    bool sleeps_early = false;
     for (pc_message *m = messages; m < messages + count; m++) {
         pc_member *member = &w->monitor->members[m->peer];
         if (!member->uncounted) *(m->sending ? &w->bytes_sent : &w->bytes_received) += m->total;
         if (m->channel == PC_COLLECTIVE_CHANNEL) member->exchanged = true;
-        if (transports[m->peer]->descriptor) leisurely |= w->in_background || (w->between_hosts && m->total >= BULK_BYTES);
+        if (transports[m->peer]->descriptor)
+            sleeps_early |= w->in_background || (w->between_hosts && m->total >= BULK_BYTES);
     }
     for (int pending = count; pending;) {
         bool progress = false;
@@ -72,7 +74,7 @@ int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, i
             }
         }
         if (progress) pc_wait_end(w);
-        else if (!(leisurely ? pc_spin_briefly(w) : pc_spin(w)) && sleep_on(transports, w, messages, count))
+        else if (!(sleeps_early ? pc_spin_briefly(w) : pc_spin(w)) && sleep_on(transports, w, messages, count))
             return give_up(transports, messages, count);
     }
     return 0;
@@ -80,8 +82,8 @@ int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, i
 
 /* The slice of a block that the current pass works on. */
 typedef struct {
-    const char *value; /* its latest value: the input at first, later `home` */
-    char *home;        /* in the output, or in scratch if this rank only passes it on */
+    const char *value; /* its latest value: the input at first, later `result` */
+    char *result;      /* in the output, or in scratch if this rank only passes it on */
     size_t size, offset;
 } slice;
 
@@ -93,7 +95,7 @@ typedef struct {
     pc_message *messages;
     struct iovec *spans;
     bool first_pass;
-} run;
+} execution;
 
 typedef struct {
     int action, peer, count, blocks[];
@@ -106,49 +108,49 @@ static int out_of_memory(pc_waiter *w) {
     return -1;
 }
 
-static int run_round(run *r, const step *first, int steps) {
+static int run_round(execution *run, const step *first, int steps) {
     const step *s = first;
     size_t staged = 0;
     for (int i = 0; i < steps; i++, s = next_step(s))
         for (int k = 0; s->action >= PC_REDUCE_LEFT && k < s->count; k++)
-            staged += r->slices[s->blocks[k]].size;
-    char *staging = pc_arena_reserve(&r->executor->staging, staged + 64);
-    if (!staging) return out_of_memory(r->waiter);
+            staged += run->slices[s->blocks[k]].size;
+    char *staging = pc_arena_reserve(&run->executor->staging, staged + 64);
+    if (!staging) return out_of_memory(run->waiter);
     /* The sender's array is probably aligned as ours is, and copies between like alignments are faster. */
-    char *at = staging += (uintptr_t)r->task->blocks->in % 64;
+    char *at = staging += (uintptr_t)run->task->blocks->in % 64;
 
-    struct iovec *spans = r->spans;
+    struct iovec *spans = run->spans;
     int count = 0;
     s = first;
     for (int i = 0; i < steps; i++, s = next_step(s)) {
         int used = 1;
         for (int k = 0; k < s->count; k++) {
-            const slice *part = &r->slices[s->blocks[k]];
-            char *data = s->action == PC_SEND ? (char *)part->value : s->action == PC_RECEIVE ? part->home : at;
+            const slice *part = &run->slices[s->blocks[k]];
+            char *data = s->action == PC_SEND ? (char *)part->value : s->action == PC_RECEIVE ? part->result : at;
             if (s->action >= PC_REDUCE_LEFT) at += part->size;
             if (part->size) spans[used++] = (struct iovec){data, part->size};
         }
-        if (used == 1 && !r->first_pass) continue; /* an empty message only carries the signature */
-        pc_message_start(&r->messages[count++], s->peer, PC_COLLECTIVE_CHANNEL, s->action == PC_SEND,
-                         r->waiter->history_hash, spans, used);
+        if (used == 1 && !run->first_pass) continue; /* an empty message only carries the signature */
+        pc_message_start(&run->messages[count++], s->peer, PC_COLLECTIVE_CHANNEL, s->action == PC_SEND,
+                         run->waiter->history_hash, spans, used);
         spans += used;
     }
-    pc_executor *e = r->executor;
-    if (e->filter ? e->filter(e->context, r->messages, count)
-                  : pc_exchange(e->transports, r->waiter, r->messages, count))
+    pc_executor *executor = run->executor;
+    if (executor->filter ? executor->filter(executor->context, run->messages, count)
+                         : pc_exchange(executor->transports, run->waiter, run->messages, count))
         return -1;
 
     s = first;
     for (int i = 0; i < steps; i++, s = next_step(s))
         for (int k = 0; s->action != PC_SEND && k < s->count; k++) {
-            slice *part = &r->slices[s->blocks[k]];
+            slice *part = &run->slices[s->blocks[k]];
             if (s->action != PC_RECEIVE) {
                 bool left = s->action == PC_REDUCE_LEFT;
-                pc_reduce(r->task->fields, part->home, left ? staging : part->value,
+                pc_reduce(run->task->fields, part->result, left ? staging : part->value,
                           left ? part->value : staging, part->offset, part->size);
                 staging += part->size;
             }
-            part->value = part->home;
+            part->value = part->result;
         }
     return 0;
 }
@@ -166,45 +168,45 @@ static void divide(const pc_block *whole, pc_block *blocks, int count) {
 
 /* The schedule runs once for each slice of the blocks, so that the memory it needs is bounded and
  * stays in cache, and the kernel's socket buffers carry one pass while the next is reduced. */
-int pc_execute(pc_executor *e, pc_waiter *w, const pc_plan *plan, const pc_task *task) {
-    size_t count = (size_t)plan->blocks, longest = 0, borrowed = 0;
+int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task) {
+    size_t count = (size_t)plan->blocks, longest = 0, scratch_size = 0;
     pc_block *blocks = pc_arena_reserve(
-        &e->tables, count * (sizeof(pc_block) + sizeof(slice)) +
+        &executor->tables, count * (sizeof(pc_block) + sizeof(slice)) +
                         (size_t)plan->most_steps * sizeof(pc_message) +
                         (size_t)plan->most_spans * sizeof(struct iovec));
     if (!blocks) return out_of_memory(w);
-    run r = {e, w, task, (slice *)(blocks + count), NULL, NULL, true};
-    r.messages = (pc_message *)(r.slices + count);
-    r.spans = (struct iovec *)(r.messages + plan->most_steps);
+    execution run = {executor, w, task, (slice *)(blocks + count), NULL, NULL, true};
+    run.messages = (pc_message *)(run.slices + count);
+    run.spans = (struct iovec *)(run.messages + plan->most_steps);
     if (task->collective <= PC_BROADCAST) divide(task->blocks, blocks, plan->blocks);
     else blocks = task->blocks;
 
     for (size_t b = 0; b < count; b++) {
         longest = pc_max(longest, blocks[b].size);
-        if (!blocks[b].out) borrowed += pc_min(blocks[b].size, plan->slice);
+        if (!blocks[b].out) scratch_size += pc_min(blocks[b].size, plan->slice);
     }
-    if (!pc_arena_reserve(&e->scratch, borrowed)) return out_of_memory(w);
+    if (!pc_arena_reserve(&executor->scratch, scratch_size)) return out_of_memory(w);
 
-    for (size_t start = 0; r.first_pass || start < longest; start += plan->slice, r.first_pass = false) {
-        char *scratch = e->scratch.data;
+    for (size_t start = 0; run.first_pass || start < longest; start += plan->slice, run.first_pass = false) {
+        char *scratch = executor->scratch.data;
         for (size_t b = 0; b < count; b++) {
             const pc_block *block = &blocks[b];
             size_t at = pc_min(start, block->size), size = pc_min(block->size - at, plan->slice);
-            r.slices[b] = (slice){block->in ? block->in + at : NULL,
+            run.slices[b] = (slice){block->in ? block->in + at : NULL,
                                   block->out ? block->out + at : scratch, size, block->offset + at};
             if (!block->out) scratch += size;
         }
         for (const int *code = plan->code; code < plan->code + plan->length;) {
             int steps = *code++;
             const step *s = (const step *)code;
-            if (run_round(&r, s, steps)) return -1;
+            if (run_round(&run, s, steps)) return -1;
             while (steps--) s = next_step(s);
             code = (const int *)s;
         }
         for (size_t b = 0; b < count; b++) {
-            const slice *part = &r.slices[b];
-            if (blocks[b].out && part->size && part->value != part->home)
-                pc_copy(part->home, part->value, part->size);
+            const slice *part = &run.slices[b];
+            if (blocks[b].out && part->size && part->value != part->result)
+                pc_copy(part->result, part->value, part->size);
         }
     }
     return 0;

@@ -4,7 +4,7 @@
 #include "control/wait.h"
 #include "transports/transport.h"
 
-/* A schedule as integers. For each round, its number of steps; for each step, its action, peer,
+/* A schedule, encoded as integers. For each round, its number of steps; for each step, its action, peer,
  * number of blocks and those blocks. */
 typedef struct {
     const int *code;
@@ -13,26 +13,29 @@ typedef struct {
     size_t slice;               /* the most bytes of a block that one pass moves */
 } pc_plan;
 
+/* A buffer that is reused from call to call. */
 typedef struct {
     char *data;
     size_t capacity;
 } pc_arena;
 
-/* At least `size` bytes, aligned for any dtype, or NULL. What it held is lost if it grows. */
+/* Returns at least `size` bytes, aligned for any dtype, or NULL. The contents are lost if it grows. */
 void *pc_arena_reserve(pc_arena *arena, size_t size);
 
 typedef struct {
     pc_transport **transports; /* by peer */
     pc_arena tables, scratch, staging;
-    /* If set, stands in for pc_exchange, to compress what is sent. */
+    /* If set, it is called instead of pc_exchange, to compress what is sent. */
     int (*filter)(void *context, pc_message *messages, int count);
     void *context;
 } pc_executor;
 
 /* Fails the monitor for a message with an error, once it has been stuck for a while: a broken
  * connection is usually the result of a fault that the control plane is about to name. */
-void pc_report_broken(pc_monitor *c, pc_transport *transport, const pc_message *m, uint64_t call, double since);
+void pc_report_broken(pc_monitor *monitor, pc_transport *transport, const pc_message *m, uint64_t call,
+                      double since);
 
-/* These return 0, or -1 when the monitor has failed or the wait was interrupted. */
+/* The first moves all the messages at once, and the second runs a schedule. They return 0, or -1 when
+ * the monitor has failed or the wait was interrupted. */
 int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count);
-int pc_execute(pc_executor *e, pc_waiter *w, const pc_plan *plan, const pc_task *task);
+int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task);

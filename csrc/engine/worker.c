@@ -11,100 +11,103 @@ struct pc_worker {
     pc_slots *slots;
     pthread_t thread;
     pthread_mutex_t lock;
-    pthread_cond_t handed, finished;
+    pthread_cond_t queued, finished;
     pc_request *first, *last;
     bool closing;
 };
 
-static int perform(pc_worker *r, const pc_plan *plan, const pc_task *task) {
-    return plan ? pc_execute(r->executor, r->waiter, plan, task) : pc_shm_collective(r->slots, r->waiter, task);
+static int perform(pc_worker *worker, const pc_plan *plan, const pc_task *task) {
+    if (plan) return pc_execute(worker->executor, worker->waiter, plan, task);
+    return pc_shm_collective(worker->slots, worker->waiter, task);
 }
 
-static enum pc_outcome run_request(pc_worker *r, pc_request *e) {
+static enum pc_outcome run_request(pc_worker *worker, pc_request *request) {
     char nothing = 0;
     pc_block block = {&nothing, &nothing, 0, 0};
     pc_task barrier = {PC_ALLREDUCE, 0, &block, NULL};
-    pc_waiter *w = r->waiter;
+    pc_waiter *w = worker->waiter;
     if (pc_monitor_failed(w->monitor)) return PC_ABANDONED;
-    pc_wait_for_call(w, &e->signature);
+    pc_wait_for_call(w, &request->signature);
     w->idle = NULL;
     w->in_background = true;
-    if ((e->synchronizes && perform(r, e->barrier_plan, &barrier)) || perform(r, e->plan, &e->task))
-        return PC_ABANDONED;
-    if (e->divide) e->divide(e->result->out, e->result->out, &e->divisor, e->result->size >> e->task.fields->shift);
+    if (request->synchronizes && perform(worker, request->barrier_plan, &barrier)) return PC_ABANDONED;
+    if (perform(worker, request->plan, &request->task)) return PC_ABANDONED;
+    const pc_block *result = request->result;
+    if (request->divide)
+        request->divide(result->out, result->out, &request->divisor, result->size >> request->task.fields->shift);
     pc_monitor_complete(w->monitor);
     return PC_COMPLETED;
 }
 
 static void *serve(void *argument) {
-    pc_worker *r = argument;
-    pthread_mutex_lock(&r->lock);
-    while (!r->closing) {
-        pc_request *request = r->first;
+    pc_worker *worker = argument;
+    pthread_mutex_lock(&worker->lock);
+    while (!worker->closing) {
+        pc_request *request = worker->first;
         if (!request) {
-            pthread_cond_wait(&r->handed, &r->lock);
+            pthread_cond_wait(&worker->queued, &worker->lock);
             continue;
         }
-        pthread_mutex_unlock(&r->lock);
-        enum pc_outcome outcome = run_request(r, request);
-        pthread_mutex_lock(&r->lock);
-        r->first = request->next;
+        pthread_mutex_unlock(&worker->lock);
+        enum pc_outcome outcome = run_request(worker, request);
+        pthread_mutex_lock(&worker->lock);
+        worker->first = request->next;
         request->outcome = outcome;
-        pthread_cond_signal(&r->finished);
+        pthread_cond_signal(&worker->finished);
     }
-    pthread_mutex_unlock(&r->lock);
+    pthread_mutex_unlock(&worker->lock);
     return NULL;
 }
 
-static void destroy(pc_worker *r) {
-    pthread_cond_destroy(&r->handed);
-    pthread_cond_destroy(&r->finished);
-    pthread_mutex_destroy(&r->lock);
-    free(r);
+static void destroy(pc_worker *worker) {
+    pthread_cond_destroy(&worker->queued);
+    pthread_cond_destroy(&worker->finished);
+    pthread_mutex_destroy(&worker->lock);
+    free(worker);
 }
 
 pc_worker *pc_worker_open(pc_waiter *waiter, pc_executor *executor, pc_slots *slots) {
-    pc_worker *r = malloc(sizeof *r);
-    if (!r) return NULL;
-    *r = (pc_worker){.waiter = waiter, .executor = executor, .slots = slots};
-    pthread_mutex_init(&r->lock, NULL);
-    pthread_cond_init(&r->handed, NULL);
-    pthread_cond_init(&r->finished, NULL);
-    int error = pc_spawn(&r->thread, serve, r);
-    if (!error) return r;
-    destroy(r);
+    pc_worker *worker = malloc(sizeof *worker);
+    if (!worker) return NULL;
+    *worker = (pc_worker){.waiter = waiter, .executor = executor, .slots = slots};
+    pthread_mutex_init(&worker->lock, NULL);
+    pthread_cond_init(&worker->queued, NULL);
+    pthread_cond_init(&worker->finished, NULL);
+    int error = pc_spawn(&worker->thread, serve, worker);
+    if (!error) return worker;
+    destroy(worker);
     errno = error;
     return NULL;
 }
 
-void pc_worker_close(pc_worker *r) {
-    pthread_mutex_lock(&r->lock);
-    r->closing = true;
-    pthread_cond_signal(&r->handed);
-    pthread_mutex_unlock(&r->lock);
-    pthread_join(r->thread, NULL);
-    destroy(r);
+void pc_worker_close(pc_worker *worker) {
+    pthread_mutex_lock(&worker->lock);
+    worker->closing = true;
+    pthread_cond_signal(&worker->queued);
+    pthread_mutex_unlock(&worker->lock);
+    pthread_join(worker->thread, NULL);
+    destroy(worker);
 }
 
-void pc_worker_hand(pc_worker *r, pc_request *request) {
+void pc_worker_hand(pc_worker *worker, pc_request *request) {
     request->next = NULL;
     request->outcome = PC_PENDING;
-    pthread_mutex_lock(&r->lock);
-    *(r->first ? &r->last->next : &r->first) = request;
-    r->last = request;
-    pthread_mutex_unlock(&r->lock);
-    pthread_cond_signal(&r->handed);
+    pthread_mutex_lock(&worker->lock);
+    *(worker->first ? &worker->last->next : &worker->first) = request;
+    worker->last = request;
+    pthread_mutex_unlock(&worker->lock);
+    pthread_cond_signal(&worker->queued);
 }
 
-enum pc_outcome pc_worker_await(pc_worker *r, pc_request *request, double seconds) {
+enum pc_outcome pc_worker_await(pc_worker *worker, pc_request *request, double seconds) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     long long nanoseconds = deadline.tv_nsec + (long long)(seconds * 1e9);
     deadline.tv_sec += nanoseconds / 1000000000;
     deadline.tv_nsec = nanoseconds % 1000000000;
-    pthread_mutex_lock(&r->lock);
-    if (request->outcome == PC_PENDING) pthread_cond_timedwait(&r->finished, &r->lock, &deadline);
+    pthread_mutex_lock(&worker->lock);
+    if (request->outcome == PC_PENDING) pthread_cond_timedwait(&worker->finished, &worker->lock, &deadline);
     enum pc_outcome outcome = request->outcome;
-    pthread_mutex_unlock(&r->lock);
+    pthread_mutex_unlock(&worker->lock);
     return outcome;
 }

@@ -3,7 +3,7 @@
 #include "engine/executor.h"
 #include "shm/collectives.h"
 
-/* A whole call. A plan of NULL means the slots's shortcut. */
+/* One submitted call. Where a plan is NULL, a shared-memory collective runs instead. */
 typedef struct pc_request {
     pc_signature signature;
     bool synchronizes; /* it starts with a barrier */
@@ -19,9 +19,12 @@ typedef struct pc_request {
 
 typedef struct pc_worker pc_worker;
 
-/* While it has requests, nothing else may use these three. NULL sets errno. */
+/* While the worker has requests, nothing else may use these three. On failure, returns NULL and sets errno. */
 pc_worker *pc_worker_open(pc_waiter *waiter, pc_executor *executor, pc_slots *slots);
-void pc_worker_close(pc_worker *r); /* once it has no requests */
+void pc_worker_close(pc_worker *worker); /* once it has no requests */
 
-void pc_worker_hand(pc_worker *r, pc_request *request);
-enum pc_outcome pc_worker_await(pc_worker *r, pc_request *request, double seconds);
+/* Queues a request, which must stay valid until it has an outcome. */
+void pc_worker_hand(pc_worker *worker, pc_request *request);
+
+/* Waits for at most `seconds`. It may return PC_PENDING sooner. */
+enum pc_outcome pc_worker_await(pc_worker *worker, pc_request *request, double seconds);

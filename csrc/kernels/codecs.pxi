@@ -98,11 +98,12 @@ cdef void restore_groups(wide *out, const half *rounded, size_t n, bint add) noe
 
 
 def rounded_length(size_t n):
-    """The 16-bit words for n values: the values, then an exponent for each group."""
+    """How many 16-bit integers n rounded values take: one each, and an exponent for each group."""
     return n + (n + GROUP - 1) // GROUP
 
 
 def round_values(const wide[::1] values, uint16_t[::1] rounded, bint brain):
+    """Scales each group of values, and rounds it to float16, or to bfloat16 if `brain`."""
     cdef size_t n = values.shape[0]
     assert rounded.shape[0] == rounded_length(n)
     with nogil:
@@ -113,6 +114,7 @@ def round_values(const wide[::1] values, uint16_t[::1] rounded, bint brain):
 
 
 def restore_values(wide[::1] values, const uint16_t[::1] rounded, bint brain, bint add):
+    """Undoes round_values, into `values`; or with `add`, adds to them."""
     cdef size_t n = values.shape[0]
     assert rounded.shape[0] == rounded_length(n)
     with nogil:

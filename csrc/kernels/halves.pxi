@@ -1,5 +1,5 @@
-# float16 and bfloat16 to and from float32, rounding to nearest even. There are no branches, only
-# selects, so that loops over these vectorise on any processor.
+# Converts float16 and bfloat16 to and from float32, rounding to nearest even. There are no branches,
+# only selects, so that loops over these vectorise on any processor.
 
 from libc.stdint cimport int32_t, uint16_t, uint32_t
 
@@ -13,21 +13,21 @@ ctypedef fused half:
     float16
     bfloat16
 
-cdef union Word:
+cdef union FloatBits:
     uint32_t bits
     float value
 
 
 cdef inline float as_float(uint32_t bits) noexcept nogil:
-    cdef Word word
-    word.bits = bits
-    return word.value
+    cdef FloatBits both
+    both.bits = bits
+    return both.value
 
 
 cdef inline uint32_t as_bits(float value) noexcept nogil:
-    cdef Word word
-    word.value = value
-    return word.bits
+    cdef FloatBits both
+    both.value = value
+    return both.bits
 
 
 cdef inline float widen(const half *x) noexcept nogil:

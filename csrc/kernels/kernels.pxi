@@ -11,7 +11,7 @@ cdef extern from "<float.h>":
 
 ctypedef long double longdouble
 
-ctypedef fused word:
+ctypedef fused uint:
     uint8_t
     uint16_t
     uint32_t
@@ -35,23 +35,23 @@ ctypedef fused ordered:
 
 # Integers. Signed ones share the unsigned kernels, except for min and max.
 
-cdef void word_sum(word *out, const word *a, const word *b, size_t n) noexcept nogil:
+cdef void uint_sum(uint *out, const uint *a, const uint *b, size_t n) noexcept nogil:
     for i in range(n):
         out[i] = a[i] + b[i]
 
-cdef void word_prod(word *out, const word *a, const word *b, size_t n) noexcept nogil:
+cdef void uint_prod(uint *out, const uint *a, const uint *b, size_t n) noexcept nogil:
     for i in range(n):
-        out[i] = <word>(<uint64_t>a[i] * b[i])
+        out[i] = <uint>(<uint64_t>a[i] * b[i])
 
-cdef void word_and(word *out, const word *a, const word *b, size_t n) noexcept nogil:
+cdef void uint_and(uint *out, const uint *a, const uint *b, size_t n) noexcept nogil:
     for i in range(n):
         out[i] = a[i] & b[i]
 
-cdef void word_or(word *out, const word *a, const word *b, size_t n) noexcept nogil:
+cdef void uint_or(uint *out, const uint *a, const uint *b, size_t n) noexcept nogil:
     for i in range(n):
         out[i] = a[i] | b[i]
 
-cdef void word_xor(word *out, const word *a, const word *b, size_t n) noexcept nogil:
+cdef void uint_xor(uint *out, const uint *a, const uint *b, size_t n) noexcept nogil:
     for i in range(n):
         out[i] = a[i] ^ b[i]
 
@@ -176,15 +176,15 @@ cdef void complex_max(real *out, const real *a, const real *b, size_t n) noexcep
         keep_one[real](out + 2 * i, a + 2 * i, b + 2 * i, b + 2 * i, a + 2 * i)
 
 
-# The table. Each function's unused last argument picks its specialisation.
+# The table of kernels. Each function's unused last argument picks its specialisation.
 
 ctypedef void *address
 
-cdef dict integer_row(word *unsigned_type, ordered *own_type):
+cdef dict integer_row(uint *unsigned_type, ordered *own_type):
     return {
-        "sum": <size_t><address>word_sum[word], "prod": <size_t><address>word_prod[word],
-        "and": <size_t><address>word_and[word], "or": <size_t><address>word_or[word],
-        "xor": <size_t><address>word_xor[word],
+        "sum": <size_t><address>uint_sum[uint], "prod": <size_t><address>uint_prod[uint],
+        "and": <size_t><address>uint_and[uint], "or": <size_t><address>uint_or[uint],
+        "xor": <size_t><address>uint_xor[uint],
         "min": <size_t><address>ordered_min[ordered], "max": <size_t><address>ordered_max[ordered],
     }
 
@@ -210,7 +210,7 @@ cdef dict half_row(half *own_type):
 
 
 def table():
-    """The kernels' addresses by dtype and op. That of "mean" divides a sum by a double."""
+    """Returns the kernels' addresses by dtype and op. The kernel for "mean" divides a sum by a double."""
     cdef size_t both = <size_t><address>bool_and, either = <size_t><address>bool_or
     return {
         "bool": {"and": both, "min": both, "or": either, "max": either,

@@ -4,14 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/platform.h"
 #include "base/copying.h"
+#include "base/platform.h"
 
 /* The writer releases `written` after the bytes, and the reader releases `read` after copying them
  * out; each acquires the other's counter. Neither wraps in practice. */
 typedef struct {
     _Alignas(PC_LINE) _Atomic uint64_t written;
-    uint64_t known_read; /* the writer's last look at `read`, which saves most cache misses */
+    uint64_t known_read; /* the writer's cached copy of `read`, which saves most cache misses */
     _Alignas(PC_LINE) _Atomic uint64_t read;
     _Alignas(PC_LINE) char data[];
 } fifo;
@@ -25,7 +25,7 @@ typedef struct {
 
 static size_t fifo_count(int local_size) { return 2 * (size_t)local_size * (size_t)(local_size - 1); }
 
-/* The number of fifos grows as the square of the ranks, so they shrink to stay near 16 MiB in all. */
+/* The number of FIFOs grows as the square of the ranks, so they shrink to stay near 16 MiB in all. */
 static size_t capacity_for(int local_size) {
     size_t capacity = 1 << 18;
     while (capacity > 1 << 11 && capacity * fifo_count(local_size) > 1 << 24) capacity /= 2;
@@ -43,44 +43,44 @@ static fifo *fifo_for(const fifos *all, const pc_message *m) {
     return (fifo *)(all->memory + index * (sizeof(fifo) + all->capacity));
 }
 
-static void copy(fifo *r, size_t capacity, pc_message *m, uint64_t position, size_t size) {
+static void copy(fifo *ring, size_t capacity, pc_message *m, uint64_t position, size_t size) {
     while (size) {
         size_t at = position & (capacity - 1);
         size_t part = pc_min(pc_min(size, m->spans->iov_len), capacity - at);
-        if (m->sending) pc_copy(r->data + at, m->spans->iov_base, part);
-        else pc_copy(m->spans->iov_base, r->data + at, part);
+        if (m->sending) pc_copy(ring->data + at, m->spans->iov_base, part);
+        else pc_copy(m->spans->iov_base, ring->data + at, part);
         pc_message_advance(m, part);
         position += part;
         size -= part;
     }
 }
 
-/* A quarter of the fifo is published at a time, so that both ends copy at once. */
+/* A quarter of the FIFO is published at a time, so that both ends copy at once. */
 static void move(pc_transport *transport, pc_message *m) {
     fifos *all = (fifos *)transport;
-    fifo *r = fifo_for(all, m);
+    fifo *ring = fifo_for(all, m);
     size_t capacity = all->capacity;
-    _Atomic uint64_t *own = m->sending ? &r->written : &r->read;
+    _Atomic uint64_t *own = m->sending ? &ring->written : &ring->read;
     for (int quarter = 0; quarter < 4 && m->moved < m->total; quarter++) {
         uint64_t position = atomic_load_explicit(own, memory_order_relaxed);
         size_t size = pc_min(m->total - m->moved, capacity / 4);
         if (m->sending) {
-            if (position + size > r->known_read + capacity)
-                r->known_read = atomic_load_explicit(&r->read, memory_order_acquire);
-            size = pc_min(size, r->known_read + capacity - position);
+            if (position + size > ring->known_read + capacity)
+                ring->known_read = atomic_load_explicit(&ring->read, memory_order_acquire);
+            size = pc_min(size, ring->known_read + capacity - position);
         } else {
-            size = pc_min(size, atomic_load_explicit(&r->written, memory_order_acquire) - position);
+            size = pc_min(size, atomic_load_explicit(&ring->written, memory_order_acquire) - position);
         }
         if (!size) return;
-        copy(r, capacity, m, position, size);
+        copy(ring, capacity, m, position, size);
         atomic_store_explicit(own, position + size, memory_order_release);
     }
 }
 
 static size_t arrived(pc_transport *transport, int peer) {
-    fifo *r = fifo_for((fifos *)transport, &(pc_message){.peer = peer, .channel = PC_P2P_CHANNEL});
-    return atomic_load_explicit(&r->written, memory_order_acquire) -
-           atomic_load_explicit(&r->read, memory_order_relaxed);
+    fifo *ring = fifo_for((fifos *)transport, &(pc_message){.peer = peer, .channel = PC_P2P_CHANNEL});
+    return atomic_load_explicit(&ring->written, memory_order_acquire) -
+           atomic_load_explicit(&ring->read, memory_order_relaxed);
 }
 
 static void close_fifos(pc_transport *transport) { free(transport); }
@@ -88,8 +88,11 @@ static void close_fifos(pc_transport *transport) { free(transport); }
 pc_transport *pc_fifos_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size) {
     fifos *all = malloc(sizeof *all + (size_t)size * sizeof(int));
     if (!all) return NULL;
-    *all = (fifos){{.move = move, .close = close_fifos, .arrived = arrived},
-                   memory, capacity_for(local_size), local_rank, local_size};
+    *all = (fifos){.transport = {.move = move, .close = close_fifos, .arrived = arrived},
+                   .memory = memory,
+                   .capacity = capacity_for(local_size),
+                   .local_rank = local_rank,
+                   .local_size = local_size};
     memcpy(all->local_ranks, local_ranks, (size_t)size * sizeof(int));
     return &all->transport;
 }

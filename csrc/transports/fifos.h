@@ -1,9 +1,10 @@
-/* Messages through shared memory: one fifo of bytes for each ordered pair of ranks and channel. */
+/* The shared-memory transport: one FIFO of bytes for each ordered pair of ranks and channel. */
 #pragma once
 #include <stddef.h>
 
 #include "transports/transport.h"
 
+/* The bytes of shared memory that a host's ranks need. */
 size_t pc_fifos_size(int local_size);
 
 /* `memory` starts as zeros. local_ranks[peer] is a peer's number on this host. */

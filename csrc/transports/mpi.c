@@ -7,15 +7,16 @@
 
 #include "base/platform.h"
 
-/* A short message travels whole. A longer one sends its header first, and its blocks are received
+/* A short message is sent whole. A longer one sends its header first, and its blocks are received
  * only once that header has been checked, so MPI never sees a receive that is too short. */
 #define WHOLE_BYTES ((size_t)8192)
 #define MOST_BYTES ((size_t)1 << 30) /* counts are ints before MPI 4 */
 
 typedef struct {
-    uint64_t words[8]; /* more than any MPI_Status */
+    uint64_t space[8]; /* larger than any MPI_Status */
 } status;
 
+/* A message in flight: one request for the header or the whole of it, and one for each part of a body. */
 typedef struct {
     bool first_done;
     int pending; /* of `bodies` */
@@ -40,13 +41,15 @@ static bool is_done(pc_mpi *mpi, pc_message *m, pc_mpi_handle *request) {
 /* MPI's codes are positive, so an error of our own is a negated errno. */
 static void describe(pc_transport *transport, int error, char text[PC_ERROR_BYTES]) {
     if (error < 0) snprintf(text, PC_ERROR_BYTES, "%s", strerror(-error));
-    else if (((pc_mpi *)transport)->error_string(error, text, &(int){0})) snprintf(text, PC_ERROR_BYTES, "MPI error %d", error);
+    else if (((pc_mpi *)transport)->error_string(error, text, &(int){0}))
+        snprintf(text, PC_ERROR_BYTES, "MPI error %d", error);
 }
 
 static void copy_spans(pc_message *m, char *flat, size_t size) {
     const char *end = flat + size;
     for (const struct iovec *span = m->spans; flat < end; flat += span++->iov_len)
-        if (span->iov_len) memcpy(m->sending ? flat : span->iov_base, m->sending ? span->iov_base : flat, span->iov_len);
+        if (span->iov_len)
+            memcpy(m->sending ? flat : span->iov_base, m->sending ? span->iov_base : flat, span->iov_len);
 }
 
 static void post_bodies(pc_mpi *mpi, pc_message *m, transfer *t) {
@@ -104,10 +107,12 @@ static void move(pc_transport *transport, pc_message *m) {
 static size_t arrived(pc_transport *transport, int peer) {
     pc_mpi *mpi = (pc_mpi *)transport;
     int found = 0;
-    return mpi->iprobe(peer / mpi->threads, mpi->first_tag + 2 * PC_P2P_CHANNEL, mpi->comm, &found, &(status){0}) || found;
+    int tag = mpi->first_tag + 2 * PC_P2P_CHANNEL;
+    return mpi->iprobe(peer / mpi->threads, tag, mpi->comm, &found, &(status){0}) || found;
 }
 
-/* The transfer is never freed, as MPI may go on using it. It no longer lets a send be cancelled. */
+/* The transfer is never freed, as MPI may go on using it. Only receives are cancelled, since MPI
+ * has deprecated cancelling a send. */
 static void abandon(pc_transport *transport, pc_message *m) {
     pc_mpi *mpi = (pc_mpi *)transport;
     transfer *t = m->state;
@@ -124,10 +129,17 @@ static void abandon(pc_transport *transport, pc_message *m) {
 void pc_mpi_open(pc_mpi *mpi, const uintptr_t *functions, pc_mpi_handle comm, pc_mpi_handle byte, uint64_t identity,
                  int threads) {
     *mpi = (pc_mpi){
-        {.move = move, .arrived = arrived, .describe = describe, .abandon = abandon},
-        (pc_mpi_post)functions[0], (pc_mpi_post)functions[1], (void *)functions[2], (void *)functions[3],
-        (void *)functions[4], (void *)functions[5], comm, byte,
+        .transport = {.move = move, .arrived = arrived, .describe = describe, .abandon = abandon},
+        .isend = (pc_mpi_post)functions[0],
+        .irecv = (pc_mpi_post)functions[1],
+        .test = (void *)functions[2],
+        .cancel = (void *)functions[3],
+        .iprobe = (void *)functions[4],
+        .error_string = (void *)functions[5],
+        .comm = comm,
+        .byte = byte,
         /* MPI reuses a freed communicator's context, with any messages that nobody received. */
-        .first_tag = (int)(identity % 8000 * 4), .threads = threads,
+        .first_tag = (int)(identity % 8000 * 4),
+        .threads = threads,
     };
 }

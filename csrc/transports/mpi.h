@@ -1,8 +1,8 @@
-/* Messages through MPI_Isend and MPI_Irecv, on a communicator of our own.
+/* The MPI transport: MPI_Isend and MPI_Irecv, on an MPI communicator of our own.
  *
  * The functions and handles are those of the library that mpi4py has loaded, so one binary serves
- * every MPI. A handle is an int in some and a pointer in others; either travels in a register, and
- * fits a zeroed word. */
+ * every MPI. A handle is an int in some and a pointer in others; either is passed in a register, and
+ * fits in a zeroed uintptr_t. */
 #pragma once
 #include "transports/transport.h"
 
@@ -19,7 +19,7 @@ typedef struct {
     int (*error_string)(int error, char *text, int *length);
     pc_mpi_handle comm, byte;
     int first_tag;
-    int threads;        /* consecutive ranks for each of MPI's */
+    int threads;        /* how many consecutive ranks of ours each MPI rank holds */
     bool has_abandoned; /* MPI may still read or write the memory of a failed call */
 } pc_mpi;
 

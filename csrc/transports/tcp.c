@@ -9,11 +9,11 @@
 
 #include "base/platform.h"
 
-enum { UNASKED = -1, ASKED = -2, SPANS_AT_ONCE = 256 };
+enum { UNOPENED = -1, OPENING = -2, SPANS_AT_ONCE = 256 };
 
-/* Collectives share one socket, so that acknowledgements ride on replies; the lower rank dials.
- * Messages have one each way, dialled by the sender, who must not wait for the receiver to call,
- * and who can then close it without unread data turning that into a reset. */
+/* Collectives use one socket for both directions, so that acknowledgements ride on replies; the lower
+ * rank dials it. Point-to-point messages have a socket each way, dialled by the sender. So the sender need
+ * not wait for the receiver's call, and can close the socket without unread data causing a reset. */
 typedef struct {
     int collectives, messages_out, messages_in;
 } sockets;
@@ -30,17 +30,19 @@ static int *socket_for(tcp *t, const pc_message *m) {
     return m->channel == PC_COLLECTIVE_CHANNEL ? &s->collectives : m->sending ? &s->messages_out : &s->messages_in;
 }
 
-static bool obtain(tcp *t, pc_message *m, int *fd) {
-    pc_monitor *c = t->monitor;
-    bool p2p = m->channel == PC_P2P_CHANNEL, dials = p2p ? m->sending : c->rank < m->peer;
-    int purpose = p2p ? PC_FOR_P2P : PC_FOR_COLLECTIVES, rank = c->members[m->peer].job_rank;
-    if (dials && *fd == UNASKED && (m->error = pc_endpoint_dial(c->endpoint, rank, PC_DATA_ROUTE, purpose, c->id)))
+/* Returns true once the socket is ready. It does not block. */
+static bool open_socket(tcp *t, pc_message *m, int *fd) {
+    pc_monitor *monitor = t->monitor;
+    bool p2p = m->channel == PC_P2P_CHANNEL, dials = p2p ? m->sending : monitor->rank < m->peer;
+    int purpose = p2p ? PC_FOR_P2P : PC_FOR_COLLECTIVES, rank = monitor->members[m->peer].job_rank;
+    if (dials && *fd == UNOPENED &&
+        (m->error = pc_endpoint_dial(monitor->endpoint, rank, PC_DATA_ROUTE, purpose, monitor->id)))
         return false;
-    *fd = ASKED;
-    int taken = pc_endpoint_take(c->endpoint, &rank, purpose, c->id, dials);
+    *fd = OPENING;
+    int taken = pc_endpoint_take(monitor->endpoint, &rank, purpose, monitor->id, dials);
     if (taken >= 0) *fd = taken;
     else if (taken != -EAGAIN) m->error = -taken;
-#ifdef TCP_CONGESTION /* BBR's pacing costs loopback a tenth of its speed, and anyone may choose Reno */
+#ifdef TCP_CONGESTION /* BBR's pacing costs loopback 10% of its speed, and choosing Reno needs no privilege */
     if (taken >= 0 && t->loopback) setsockopt(taken, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
 #endif
     return taken >= 0;
@@ -48,7 +50,7 @@ static bool obtain(tcp *t, pc_message *m, int *fd) {
 
 static void move(pc_transport *transport, pc_message *m) {
     int *fd = socket_for((tcp *)transport, m);
-    if (*fd < 0 && !obtain((tcp *)transport, m, fd)) return;
+    if (*fd < 0 && !open_socket((tcp *)transport, m, fd)) return;
     struct iovec *spans = m->spans, capped = *spans;
     size_t count = pc_min((size_t)m->span_count, SPANS_AT_ONCE);
     if (m->total - m->moved > 1u << 30) { /* macOS refuses a call of 2 GiB or more */
@@ -66,7 +68,7 @@ static void move(pc_transport *transport, pc_message *m) {
 static size_t arrived(pc_transport *transport, int peer) {
     pc_message message = {.peer = peer, .channel = PC_P2P_CHANNEL};
     int *fd = socket_for((tcp *)transport, &message), unread = 0;
-    if (*fd >= 0 || obtain((tcp *)transport, &message, fd)) ioctl(*fd, FIONREAD, &unread);
+    if (*fd >= 0 || open_socket((tcp *)transport, &message, fd)) ioctl(*fd, FIONREAD, &unread);
     return (size_t)unread;
 }
 
@@ -96,10 +98,10 @@ static void close_all(pc_transport *transport) {
 pc_transport *pc_tcp_open(pc_monitor *monitor, bool loopback) {
     tcp *t = malloc(sizeof *t + (size_t)monitor->size * sizeof(sockets));
     if (!t) return NULL;
-    t->transport = (pc_transport){.move = move, .close = close_all, .arrived = arrived,
-                        .descriptor = descriptor, .flushed = flushed};
+    t->transport = (pc_transport){
+        .move = move, .close = close_all, .arrived = arrived, .descriptor = descriptor, .flushed = flushed};
     t->monitor = monitor;
     t->loopback = loopback;
-    for (int peer = 0; peer < monitor->size; peer++) t->peers[peer] = (sockets){UNASKED, UNASKED, UNASKED};
+    for (int peer = 0; peer < monitor->size; peer++) t->peers[peer] = (sockets){UNOPENED, UNOPENED, UNOPENED};
     return &t->transport;
 }

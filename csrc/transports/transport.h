@@ -1,10 +1,10 @@
-/* All that a transport must do: move messages to and from peers, in order, without blocking. */
+/* The interface of a transport, which moves messages to and from peers, in order, without blocking. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/uio.h>
 
-/* Messages (send and recv) have a channel of their own, since they may be received long after
+/* Point-to-point messages have a channel of their own, since they may be received long after
  * collectives that were called later. */
 enum pc_channel { PC_COLLECTIVE_CHANNEL, PC_P2P_CHANNEL };
 
@@ -29,19 +29,19 @@ typedef struct {
 
 typedef struct pc_transport pc_transport;
 struct pc_transport {
-    void (*move)(pc_transport *transport, pc_message *m); /* as much as it can at once */
+    void (*move)(pc_transport *transport, pc_message *m); /* moves as much as it can without blocking */
     void (*close)(pc_transport *transport);
-    /* How many bytes of the peer's messages are sure to be here: at least 1 if any is. */
+    /* A lower bound on the bytes of point-to-point messages that have come from the peer: 0 only if none. */
     size_t (*arrived)(pc_transport *transport, int peer);
     /* The rest may be NULL. */
     int (*descriptor)(pc_transport *transport, const pc_message *m); /* to sleep on, or -1 */
     bool (*flushed)(pc_transport *transport, int peer); /* would our messages outlive this process? */
     void (*describe)(pc_transport *transport, int error, char text[PC_ERROR_BYTES]); /* as strerror */
-    /* Only for a transport that goes on using a message's memory between calls of `move`. */
+    /* Gives up on a message. Only for a transport that uses a message's memory between calls of `move`. */
     void (*abandon)(pc_transport *transport, pc_message *m);
 };
 
-/* `spans` has the blocks from index 1 on. */
+/* `spans` holds the blocks from index 1 on. This puts the header at index 0. */
 static inline void pc_message_start(pc_message *m, int peer, int channel, bool sending, uint64_t history_hash,
                                     struct iovec *spans, int span_count) {
     size_t size = 0;
@@ -61,6 +61,7 @@ static inline void pc_message_advance(pc_message *m, size_t size) {
     m->spans->iov_len -= size;
 }
 
+/* Has a header arrived that belongs to some other call? */
 static inline bool pc_message_is_foreign(const pc_message *m) {
     return m->moved >= sizeof m->header &&
            (m->header.history_hash != m->expected.history_hash || m->header.size != m->expected.size);

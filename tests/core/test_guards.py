@@ -1,4 +1,4 @@
-"""Strangers at a job's sockets, and malformed frames from a peer that has the token."""
+"""Unauthenticated clients, and malformed frames from a peer that has the token."""
 
 import concurrent.futures
 import contextlib
@@ -22,7 +22,7 @@ from tests.processes import free_address
 CHALLENGE_BYTES, CONTROL = 32, 1
 
 
-def knock(address):
+def connect_when_listening(address):
     deadline = time.monotonic() + 20
     while True:
         try:
@@ -32,28 +32,28 @@ def knock(address):
             time.sleep(0.01)
 
 
-def last_words(line):
-    """What the other end sends until it hangs up, unless it has reset the connection already."""
+def read_to_end(connection):
+    """Returns what the other end sends until it closes, or nothing if it resets."""
     with contextlib.suppress(OSError):
-        line.shutdown(socket.SHUT_WR)
+        connection.shutdown(socket.SHUT_WR)
     with contextlib.suppress(ConnectionError):
-        return line.makefile("rb").read()
+        return connection.makefile("rb").read()
     return b""
 
 
-def pester(address, stack, rng):
+def send_noise(address, stack, rng):
     for _ in range(200):
-        stack.enter_context(knock(address))  # and say nothing
+        stack.enter_context(connect_when_listening(address))  # and say nothing
     for data in [
         b"GET /healthz HTTP/1.1\r\n\r\n",
         *(rng.randbytes(rng.randrange(300)) for _ in range(200)),
     ]:
-        with knock(address) as line, contextlib.suppress(ConnectionError):
-            line.sendall(data)
-            assert not last_words(line)[CHALLENGE_BYTES:].strip(b"\0")
+        with connect_when_listening(address) as connection, contextlib.suppress(ConnectionError):
+            connection.sendall(data)
+            assert not read_to_end(connection)[CHALLENGE_BYTES:].strip(b"\0")
 
 
-def test_strangers_neither_join_nor_stall_nor_stop_a_job():
+def test_unauthenticated_clients_neither_join_nor_stall_nor_stop_a_job():
     address, rng = free_address(), random.Random(0)
 
     def join(rank):
@@ -69,11 +69,11 @@ def test_strangers_neither_join_nor_stall_nor_stop_a_job():
     others = listeners()
     with concurrent.futures.ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as stack:
         first = pool.submit(join, 0)
-        pester(parse_address(address), stack, rng)
+        send_noise(parse_address(address), stack, rng)
         comms = [join(1), first.result()]
         assert len(listeners() - others) == 2
         for listener in listeners() - others:
-            pester(listener, stack, rng)
+            send_noise(listener, stack, rng)
         assert list(pool.map(work, comms)) == [(2, 0, None), (2, 1, None)]
 
 
@@ -94,22 +94,22 @@ def test_a_listener_must_prove_the_token_too(greeting, text):
         concurrent.futures.ThreadPoolExecutor(1) as pool,
     ):
         joining = pool.submit(pc.connect, f"127.0.0.1:{listener.getsockname()[1]}", 2, 1, "token")
-        with listener.accept()[0] as line:
-            line.sendall(greeting)
+        with listener.accept()[0] as connection:
+            connection.sendall(greeting)
             with pytest.raises(pc.CollectiveError, match=text):
                 joining.result(20)
-            assert b"token" not in last_words(line)
+            assert b"token" not in read_to_end(connection)
 
 
-def authenticate(line, key, job):
+def authenticate(connection, key, job):
     message = (
-        line.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)
+        connection.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)
         + struct.pack("Qii", job, CONTROL, 1)
         + bytes(16)
     )
     message += hmac.digest(key, message, "sha256")
-    line.sendall(message[CHALLENGE_BYTES:])
-    assert line.recv(32, socket.MSG_WAITALL) == hmac.digest(key, message, "sha256")
+    connection.sendall(message[CHALLENGE_BYTES:])
+    assert connection.recv(32, socket.MSG_WAITALL) == hmac.digest(key, message, "sha256")
 
 
 def test_malformed_control_frames():
@@ -122,8 +122,8 @@ def test_malformed_control_frames():
         listener = socket.create_server(("127.0.0.1", 0))
         address = listener.getsockname()
         endpoint.listen(listener)
-        with knock(address) as line, contextlib.suppress(ConnectionError):
-            authenticate(line, key, 5)
+        with connect_when_listening(address) as connection, contextlib.suppress(ConnectionError):
+            authenticate(connection, key, 5)
             for _ in range(10):
                 kind = rng.randrange(8)
                 size = rng.choice([sizes.get(kind, 0)] * 30 + [8, 16, 64, 3, 1 << 31])
@@ -131,8 +131,10 @@ def test_malformed_control_frames():
                 payload = (struct.pack("i", 1) + rng.choice([small, rng.randbytes(3000)])).ljust(
                     70_000
                 )[:size]
-                line.sendall(struct.pack("IIQ", kind, size, rng.choice([9, 9, 9, 1])) + payload)
-            answered += bool(last_words(line))
+                connection.sendall(
+                    struct.pack("IIQ", kind, size, rng.choice([9, 9, 9, 1])) + payload
+                )
+            answered += bool(read_to_end(connection))
         if engine.failed:
             engine.callbacks = types.SimpleNamespace(explain=faults.explain)
             with pytest.raises(pc.CollectiveError):
