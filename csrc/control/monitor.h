@@ -30,16 +30,17 @@ typedef struct {
     int job_rank;
     bool neighbour;
     bool uncounted; /* a thread of this process, left out of the byte counts */
-    /* Written by the calling threads, read once they are done. */
-    bool exchanged; /* collective data has gone to or from it */
-    uint64_t messages_sent, messages_received;
+    /* Each of these has one writer at a time, a calling thread that takes no lock. The control thread, or a
+     * thread that closes the communicator, may read them meanwhile. */
+    _Atomic bool exchanged; /* collective data has gone to or from it */
+    _Atomic uint64_t messages_sent, messages_received;
     /* What its frames have told us. These are written under pc_lock. */
     bool heard;        /* a status has come since pc_monitor_survey asked */
     bool left;         /* it has called pc_monitor_leave */
     bool closed;       /* it has closed its monitor */
     bool saw_us_leave;
     bool suspected;    /* of a mismatch, so we have sent it our history */
-    uint64_t entered, completed;
+    _Atomic uint64_t entered, completed; /* the report of a long wait reads these without the lock */
     uint64_t messages_promised; /* how many it had sent us when it left */
 } pc_member;
 

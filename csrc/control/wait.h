@@ -29,8 +29,10 @@ typedef struct pc_waiter {
     void (*release_gil)(struct pc_waiter *w);
     void *thread_state;
 
-    double call_waited, waited; /* seconds, in this call and in all calls */
-    uint64_t bytes_sent, bytes_received;
+    double call_waited; /* seconds, in this call */
+    /* Totals. Only the thread that is in a call writes them, but any thread may read them. */
+    _Atomic double waited;
+    _Atomic uint64_t bytes_sent, bytes_received;
 
     /* The state of the current wait. */
     unsigned polls;
@@ -38,6 +40,11 @@ typedef struct pc_waiter {
     int left_early; /* a rank that seems to have left without making this call, or -1 */
     bool reported;
 } pc_waiter;
+
+/* Adds to one of the totals. With a single writer, this needs no atomic read-modify-write. */
+static inline void pc_count_bytes(_Atomic uint64_t *total, size_t size) {
+    atomic_store_explicit(total, atomic_load_explicit(total, memory_order_relaxed) + size, memory_order_relaxed);
+}
 
 /* Gives a call its number, and prepares the waiter for it. */
 static inline void pc_wait_for_call(pc_waiter *w, pc_signature *signature) {
@@ -74,7 +81,8 @@ int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds,
 static inline void pc_wait_end(pc_waiter *w) {
     if (w->polls > w->spins) {
         double seconds = pc_now() - w->since;
-        w->waited += seconds;
+        double waited = atomic_load_explicit(&w->waited, memory_order_relaxed);
+        atomic_store_explicit(&w->waited, waited + seconds, memory_order_relaxed);
         w->call_waited += seconds;
     }
     w->polls = 0;

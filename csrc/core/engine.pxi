@@ -38,6 +38,9 @@ cdef class Engine:
     cdef pc_block *blocks  # one for each rank
     cdef pc_arena headers, fused, fields, messages
     cdef uint64_t calls
+    # Totals from outside collectives, which update the waiter's without the GIL.
+    cdef uint64_t other_bytes_sent, other_bytes_received
+    cdef double other_waited
     cdef int element_size  # of the data being compressed; 0 if unknown
 
     cdef public object submit_queue  # None unless submitted calls are pending
@@ -267,11 +270,12 @@ cdef class Engine:
         return self.monitor.leaving and self.monitor.fault.kind == PC_LEFT and not self.monitor.fault.call
 
     def counters(self):
-        return self.calls, self.waiter.bytes_sent, self.waiter.bytes_received, self.waiter.waited
+        return (self.calls, self.waiter.bytes_sent + self.other_bytes_sent,
+                self.waiter.bytes_received + self.other_bytes_received, self.waiter.waited + self.other_waited)
 
     def count_in(self, sent, received):
-        self.waiter.bytes_sent += sent
-        self.waiter.bytes_received += received
+        self.other_bytes_sent += sent
+        self.other_bytes_received += received
 
     # The agreement after a failure: see control/membership.h.
 

@@ -41,7 +41,7 @@ cdef class PointToPoint:
             with nogil:
                 error = pc_send_queue_post(send_queue, dest, data, size)
         if not self.engine.monitor.members[dest].uncounted:
-            self.engine.waiter.bytes_sent += sizeof(pc_header) + size
+            self.engine.other_bytes_sent += sizeof(pc_header) + size
         return raise_errno(error) if error else 0
 
     cpdef int send(self, x, int dest, uint64_t tag) except -1:
@@ -124,8 +124,8 @@ cdef class PointToPoint:
             raise
         finally:
             e.users -= 1
-            e.waiter.bytes_received += waiter.bytes_received
-            e.waiter.waited += waiter.waited
+            e.other_bytes_received += waiter.bytes_received
+            e.other_waited += waiter.waited
             self.receiving.remove(source)
 
     def has_message(self, int source, uint64_t tag, out):
@@ -202,8 +202,8 @@ cdef class PointToPoint:
             raise
         finally:
             e.users -= 1
-            e.waiter.bytes_received += waiter.bytes_received
-            e.waiter.waited += waiter.waited
+            e.other_bytes_received += waiter.bytes_received
+            e.other_waited += waiter.waited
             self.probing = False
 
     cpdef object recv(self, int source, uint64_t tag, out):

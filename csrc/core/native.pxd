@@ -102,6 +102,7 @@ cdef extern from "control/wait.h" nogil:
         void *thread_state
         double call_waited, waited
         uint64_t bytes_sent, bytes_received
+    void pc_count_bytes(uint64_t *total, size_t size)
     void pc_wait_for_call(pc_waiter *w, pc_signature *signature)
     flag pc_spin(pc_waiter *w)
     int pc_sleep(pc_waiter *w, const int *peers, int peer_count, void *fds, int fd_count)

@@ -161,8 +161,8 @@ cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
             give_up(e, (memory, requests))
         pc_wait_end(&e.waiter)
     for source, out, size in blocks:
-        e.waiter.bytes_sent += 0 if source is None else size
-        e.waiter.bytes_received += 0 if out is None else size
+        pc_count_bytes(&e.waiter.bytes_sent, 0 if source is None else size)
+        pc_count_bytes(&e.waiter.bytes_received, 0 if out is None else size)
     return True
 
 

@@ -54,8 +54,8 @@ int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, i
     bool sleeps_early = false;
     for (pc_message *m = messages; m < messages + count; m++) {
         pc_member *member = &w->monitor->members[m->peer];
-        if (!member->uncounted) *(m->sending ? &w->bytes_sent : &w->bytes_received) += m->total;
-        if (m->channel == PC_COLLECTIVE_CHANNEL) member->exchanged = true;
+        if (!member->uncounted) pc_count_bytes(m->sending ? &w->bytes_sent : &w->bytes_received, m->total);
+        if (m->channel == PC_COLLECTIVE_CHANNEL) atomic_store_explicit(&member->exchanged, true, memory_order_relaxed);
         if (transports[m->peer]->descriptor)
             sleeps_early |= w->in_background || (w->between_hosts && m->total >= BULK_BYTES);
     }

@@ -39,7 +39,7 @@ int pc_shm_scatter(pc_slots *slots, pc_waiter *w, const pc_task *task) {
             if (!slot) return -1;
             slot += pc_share_offset(slots->rank, task->root, share);
             if (size) pc_write_out(slots, block->out + start, slot, size);
-            w->bytes_received += size;
+            pc_count_bytes(&w->bytes_received, size);
         }
         pc_slots_finish(slots, step);
     }

@@ -59,17 +59,17 @@ static bool copy_with(pc_slots *slots, pc_waiter *w, const pc_task *task, int ra
     if (task->collective == PC_BROADCAST) {
         bool is_root = slots->rank == task->root;
         size_t head = written_by_root(slots, is_root ? ours : peer, whole->size);
-        *(is_root ? &w->bytes_sent : &w->bytes_received) += whole->size;
+        pc_count_bytes(is_root ? &w->bytes_sent : &w->bytes_received, whole->size);
         return is_root ? copy(w, peer, true, (char *)whole->in, peer->data[1], head)
                        : copy(w, peer, false, whole->out + head, peer->data[0] + head, whole->size - head);
     }
     const pc_block *own = &task->blocks[slots->rank], *theirs = &task->blocks[rank];
     bool gathers = task->collective == PC_GATHER;
     if (slots->rank == task->root) {
-        *(gathers ? &w->bytes_received : &w->bytes_sent) += theirs->size;
+        pc_count_bytes(gathers ? &w->bytes_received : &w->bytes_sent, theirs->size);
         return true;
     }
-    *(gathers ? &w->bytes_sent : &w->bytes_received) += own->size;
+    pc_count_bytes(gathers ? &w->bytes_sent : &w->bytes_received, own->size);
     return copy(w, peer, gathers, gathers ? (char *)own->in : own->out, peer->data[slots->rank], own->size);
 }
 

@@ -64,7 +64,7 @@ static inline int pc_fetch_piece(pc_slots *slots, pc_waiter *w, uint64_t step, i
     const char *slot = pc_slots_read(slots, w, step, rank, size);
     if (!slot) return -1;
     if (size) pc_write_out(slots, block->out + start, slot, size);
-    w->bytes_received += size;
+    pc_count_bytes(&w->bytes_received, size);
     return 0;
 }
 
@@ -106,7 +106,7 @@ static inline int pc_reduce_piece(pc_slots *slots, pc_waiter *w, const pc_task *
         if (rank != slots->rank) {
             if (!(next = pc_slots_read(slots, w, piece.step, rank, piece.slot_size))) return -1;
             next += piece.at - (rank < slots->rank ? piece.left_out : 0);
-            w->bytes_received += piece.size;
+            pc_count_bytes(&w->bytes_received, piece.size);
         }
         char *into = rank < slots->rank || slots->streams_out ? slots->scratch : piece.out;
         if (rank) pc_reduce(task->fields, into, partial, next, piece.offset, piece.size);

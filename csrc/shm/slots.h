@@ -82,7 +82,7 @@ static inline void pc_slots_publish(pc_slots *slots, pc_waiter *w, uint64_t step
     pc_slot *slot = pc_slot_of(slots, step, slots->rank);
     slot->history_hash = w->history_hash;
     atomic_store_explicit(&slot->sequence, (step + 1) * PC_SLOTS + (step - slots->finished), memory_order_release);
-    w->bytes_sent += written;
+    pc_count_bytes(&w->bytes_sent, written);
 }
 
 /* Waits until `rank` has published in `step`. Returns its data, or NULL on failure. */

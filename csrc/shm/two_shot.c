@@ -70,7 +70,7 @@ static int fetch_results(pc_slots *slots, pc_waiter *w, const pc_block *block, r
             size_t start = pc_min(share_start(slots, round, i, rank), block->size);
             size_t size = pc_piece_size(block, start, round.share);
             pc_write_out(slots, block->out + start, slot + i * round.share, size);
-            w->bytes_received += size;
+            pc_count_bytes(&w->bytes_received, size);
         }
     }
     pc_slots_finish(slots, round.step + round.pieces);

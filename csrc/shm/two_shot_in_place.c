@@ -44,8 +44,8 @@ int pc_shm_two_shot_in_place(pc_slots *slots, pc_waiter *w, const pc_task *task)
                 pc_copy(block->out + offset, theirs, part);
             }
             pc_slots_finish(slots, first + i);
-            w->bytes_received += size + pc_piece_size(block, start + other, half);
-            w->bytes_sent += size;
+            pc_count_bytes(&w->bytes_received, size + pc_piece_size(block, start + other, half));
+            pc_count_bytes(&w->bytes_sent, size);
         }
         if (!i) continue;
         /* Copy the peer's half of the previous piece out of our own slot. */

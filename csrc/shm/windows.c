@@ -117,8 +117,8 @@ static int publish_and_reduce(pc_slots *slots, pc_waiter *w, const pc_task *task
     }
     if (reduce_range(slots, w, task, step, start, end)) return -1;
     size_t moved = (end - start) * others * (task->collective == PC_ALLREDUCE ? 2 : 1);
-    w->bytes_sent += moved;
-    w->bytes_received += moved;
+    pc_count_bytes(&w->bytes_sent, moved);
+    pc_count_bytes(&w->bytes_received, moved);
     pc_slots_finish(slots, step);
     return pc_slots_confirm(slots, w, true);
 }
