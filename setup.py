@@ -13,6 +13,10 @@ from setuptools import Extension, setup
 # No contraction into fused multiply-adds, so that every instruction set gives the same bits.
 # -fno-trapping-math changes no value; it lets loops with comparisons vectorise.
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-trapping-math"]
+LINK_FLAGS = []
+if sanitizers := os.environ.get("PYCOLLECTIVE_SANITIZERS"):  # set by tests/sanitize.sh
+    LINK_FLAGS = [f"-fsanitize={sanitizers}"]
+    FLAGS += ["-O1", "-g1", "-w", *LINK_FLAGS, "-fno-sanitize-recover=all"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2"]
@@ -43,6 +47,7 @@ def extension(name: str, sources: list[str], *flags: str) -> Extension:
         include_dirs=["csrc", str(GENERATED), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*FLAGS, "-fvisibility=hidden", *flags],
+        extra_link_args=LINK_FLAGS,
         libraries=["m", "pthread"],
     )
 
