@@ -32,7 +32,9 @@ address() (
 
 thread() (
     enter_build thread thread
-    suite="tests/core/test_counters.py tests/core/test_guards.py tests/comm tests/test_conformance.py::test_threads"
+    # Not the tests of resources: ThreadSanitizer multiplies the memory that their arrays of 2 GiB take.
+    suite="tests/core/test_counters.py tests/core/test_guards.py tests/test_conformance.py::test_threads"
+    suite+=" tests/comm --ignore=tests/comm/test_resources.py"
     eval "set -- ${THREAD_TESTS:-$suite}"
     # Many tests expect a rank to fail, and would pass over its report. So reports go to files.
     mkdir races
