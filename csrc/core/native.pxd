@@ -1,4 +1,4 @@
-# The C layer, as Cython sees it. The headers hold the documentation.
+# Cython's declarations of the C layers. The headers hold the documentation.
 
 from libc.stdint cimport int32_t, uint8_t, uint16_t, uint64_t, uintptr_t
 from posix.uio cimport iovec
@@ -18,12 +18,15 @@ cdef extern from "control/endpoint.h" nogil:
         PC_CONTROL_ROUTE, PC_DATA_ROUTE
     enum: PC_FOR_JOIN, PC_FOR_SEGMENT
     ctypedef struct pc_endpoint
+    ctypedef struct pc_handlers:
+        pass
     ctypedef struct pc_address:
         unsigned size
     void pc_hmac(const uint8_t *key, const void *data, size_t size, uint8_t *digest)
-    pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout)
+    pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout,
+                                  const pc_handlers *handlers)
     void pc_endpoint_close(pc_endpoint *endpoint)
-    void pc_endpoint_start(pc_endpoint *endpoint, uint64_t job, double beat)
+    void pc_endpoint_start(pc_endpoint *endpoint, uint64_t job, double heartbeat_seconds)
     void pc_endpoint_locate(pc_endpoint *endpoint, int rank, pc_route route, const pc_address *address)
     int pc_endpoint_listen(pc_endpoint *endpoint, int fd)
     void pc_endpoint_unlisten(pc_endpoint *endpoint, int fd)
@@ -54,43 +57,44 @@ cdef extern from "control/monitor.h" nogil:
         flag leaving
         pc_fault fault
         pc_member *members
+    const pc_handlers pc_monitor_handlers
     pc_monitor *pc_monitor_open(pc_endpoint *endpoint, uint64_t id, const int *job_ranks, int size, int rank)
-    flag pc_monitor_greet(pc_monitor *c)
-    void pc_monitor_close(pc_monitor *c)
-    flag pc_monitor_failed(pc_monitor *c)
-    uint64_t pc_monitor_entered(pc_monitor *c)
-    void pc_monitor_complete(pc_monitor *c)
-    void pc_monitor_fail(pc_monitor *c, int kind, int rank, uint64_t call, const char *text)
-    void pc_monitor_raise(pc_monitor *c, int cause, uint64_t call, const char *text)
-    void pc_monitor_time_out(pc_monitor *c, uint64_t call, int awaited)
-    void pc_monitor_stop(pc_monitor *c)
-    void pc_monitor_survey(pc_monitor *c)
-    void pc_monitor_probe(pc_monitor *c, int rank)
-    int pc_monitor_who_left(pc_monitor *c, uint64_t call, int rank)
-    pc_signature *pc_monitor_record(pc_monitor *c, uint64_t call)
-    int pc_monitor_leave(pc_monitor *c)
+    flag pc_monitor_greet(pc_monitor *monitor)
+    void pc_monitor_close(pc_monitor *monitor)
+    flag pc_monitor_failed(pc_monitor *monitor)
+    uint64_t pc_monitor_entered(pc_monitor *monitor)
+    void pc_monitor_complete(pc_monitor *monitor)
+    void pc_monitor_fail(pc_monitor *monitor, int kind, int rank, uint64_t call, const char *text)
+    void pc_monitor_raise(pc_monitor *monitor, int cause, uint64_t call, const char *text)
+    void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited)
+    void pc_monitor_stop(pc_monitor *monitor)
+    void pc_monitor_survey(pc_monitor *monitor)
+    void pc_monitor_probe(pc_monitor *monitor, int rank)
+    int pc_monitor_who_left(pc_monitor *monitor, uint64_t call, int rank)
+    pc_signature *pc_monitor_record(pc_monitor *monitor, uint64_t call)
+    int pc_monitor_leave(pc_monitor *monitor)
 
 cdef extern from "control/membership.h" nogil:
     ctypedef struct pc_vote:
         int rank
         size_t size
         char *data
-    int pc_member_health(pc_monitor *c, int rank)
-    void pc_member_cut_off(pc_monitor *c, int rank)
-    void pc_vote_send(pc_monitor *c, int rank, const void *data, size_t size)
-    pc_vote *pc_vote_receive(pc_monitor *c)
+    int pc_member_health(pc_monitor *monitor, int rank)
+    void pc_member_cut_off(pc_monitor *monitor, int rank)
+    void pc_vote_send(pc_monitor *monitor, int rank, const void *data, size_t size)
+    pc_vote *pc_vote_receive(pc_monitor *monitor)
 
 cdef extern from "base/watchdog.h" nogil:
     int pc_watchdog_start(double seconds, const char *text, int status)
 
-cdef extern from "engine/wait.h" nogil:
+cdef extern from "control/wait.h" nogil:
     ctypedef struct pc_waiter:
         pc_monitor *monitor
         uint64_t call, history_hash
         unsigned spins
         double timeout
         int (*idle)() noexcept nogil
-        flag idles_often, restless, in_background, between_hosts
+        flag idles_often, never_sleeps, in_background, between_hosts
         double report_after
         int (*report)(void *context, uint64_t call, int peer) noexcept nogil
         void *context
@@ -98,12 +102,13 @@ cdef extern from "engine/wait.h" nogil:
         void *thread_state
         double call_waited, waited
         uint64_t bytes_sent, bytes_received
+    void pc_count_bytes(uint64_t *total, size_t size)
     void pc_wait_for_call(pc_waiter *w, pc_signature *signature)
     flag pc_spin(pc_waiter *w)
     int pc_sleep(pc_waiter *w, const int *peers, int peer_count, void *fds, int fd_count)
     void pc_wait_end(pc_waiter *w)
 
-cdef extern from "engine/task.h" nogil:
+cdef extern from "kernels/task.h" nogil:
     enum: PC_UNIT
     ctypedef void (*pc_kernel)(void *out, const void *left, const void *right, size_t count) noexcept nogil
     ctypedef struct pc_field:
@@ -155,15 +160,15 @@ cdef extern from "engine/executor.h" nogil:
         int (*filter)(void *context, pc_message *messages, int count) noexcept nogil
         void *context
     int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count)
-    int pc_execute(pc_executor *e, pc_waiter *w, const pc_plan *plan, const pc_task *task)
+    int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task)
 
 cdef extern from "engine/send_queue.h" nogil:
     ctypedef struct pc_send_queue
     pc_send_queue *pc_send_queue_open(pc_monitor *monitor, pc_transport **transports, flag threaded)
-    void pc_send_queue_close(pc_send_queue *q)
-    int pc_send_queue_post(pc_send_queue *q, int peer, const void *data, size_t size)
-    size_t pc_send_queue_pending(pc_send_queue *q)
-    int pc_send_queue_pump(pc_send_queue *q)
+    void pc_send_queue_close(pc_send_queue *queue)
+    int pc_send_queue_post(pc_send_queue *queue, int peer, const void *data, size_t size)
+    size_t pc_send_queue_pending(pc_send_queue *queue)
+    int pc_send_queue_pump(pc_send_queue *queue)
 
 cdef extern from "engine/probe.h" nogil:
     enum: PC_NO_MESSAGE, PC_GAVE_UP
@@ -180,10 +185,10 @@ cdef extern from "shm/collectives.h" nogil:
     size_t PC_MOST_SLOT_RANKS
     ctypedef struct pc_slots
     size_t pc_slots_size(int size)
-    void pc_slots_close(pc_slots *b)
-    flag pc_slots_has_withdrawn(pc_slots *b)
+    void pc_slots_close(pc_slots *slots)
+    flag pc_slots_has_withdrawn(pc_slots *slots)
     pc_slots *pc_slots_open(char *memory, int rank, int size)
-    int pc_shm_collective(pc_slots *b, pc_waiter *w, const pc_task *task)
+    int pc_shm_collective(pc_slots *slots, pc_waiter *w, const pc_task *task)
 
 cdef extern from "shm/windows.h" nogil:
     size_t PC_WINDOW_BYTES
@@ -207,9 +212,9 @@ cdef extern from "engine/worker.h" nogil:
         const pc_block *result
     ctypedef struct pc_worker
     pc_worker *pc_worker_open(pc_waiter *waiter, pc_executor *executor, pc_slots *slots)
-    void pc_worker_close(pc_worker *r)
-    void pc_worker_hand(pc_worker *r, pc_request *request)
-    int pc_worker_await(pc_worker *r, pc_request *request, double seconds)
+    void pc_worker_close(pc_worker *worker)
+    void pc_worker_hand(pc_worker *worker, pc_request *request)
+    int pc_worker_await(pc_worker *worker, pc_request *request, double seconds)
 
 cdef extern from "transports/mpi.h" nogil:
     ctypedef struct pc_mpi:
