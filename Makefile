@@ -2,7 +2,6 @@
 PYTHON ?= python3
 RANKS ?= 2
 VENV := .venv
-SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: demo test test-all lint docs sanitize bench bench-network install clean
@@ -27,16 +26,10 @@ docs: install $(VENV)/.sphinx
 	rm -rf build/docs
 	$(VENV)/bin/sphinx-build --quiet --fail-on-warning docs build/docs
 
-# The suite on a copy that is built with the address and undefined-behaviour sanitizers (gcc).
+# The suite under ASan and UBSan, then its threads and control plane under TSan (gcc).
 sanitize: install
 	$(VENV)/bin/python -m pip install --quiet cython 'setuptools>=77'
-	rm -rf build/sanitized && mkdir -p build/sanitized
-	tar -c --exclude='*.so' csrc pycollective tests bench examples docs README.md LICENSE \
-		setup.py pyproject.toml | tar -x -C build/sanitized
-	cd build/sanitized && CFLAGS='$(SANITIZE)' LDFLAGS='$(SANITIZE)' python setup.py -q build_ext -i
-	cd build/sanitized && PYTHONPATH=$$PWD ASAN_OPTIONS=detect_leaks=0 \
-		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		python -m pytest -m 'not footprint' $(TESTS)
+	tests/sanitize.sh
 
 # Each script says which targets it missed. All of them run, and any miss fails the make.
 each = status=0; for script in $(1); do $$script || status=1; done; exit $$status

@@ -97,14 +97,14 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
         One, or the number of classes if there are more than two.
     do_early_stopping_ : bool
         Whether early stopping was in use.
-    train_score_ : ndarray of shape (n_iter_ + 1,)
+    train_score_ : ndarray of shape (n_iterations + 1,)
         Minus the training loss, before the first iteration and after each. It is empty without
         early stopping.
-    validation_score_ : ndarray of shape (n_iter_ + 1,)
+    validation_score_ : ndarray of shape (n_iterations + 1,)
         The same for the validation rows. It is empty if there are none.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         The names of those columns, if `X` had names that are all strings.
 
     Examples

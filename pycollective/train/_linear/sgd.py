@@ -186,7 +186,7 @@ class SGDClassifier(LinearClassifier):
         The number of steps of all ranks, plus 1.
     n_features_in_ : int
         The number of columns seen in `fit`.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_features,)
         The names of those columns, if `X` had names that are all strings.
 
     Examples

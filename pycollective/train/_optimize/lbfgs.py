@@ -82,7 +82,7 @@ def minimize(
 ) -> MinimizeResult:
     """Minimise a loss that is summed over all ranks, by L-BFGS.
 
-    Collective. The objective is Σ loss + Σ l1·|w| + ½ Σ l2·w², where the first sum is over the
+    Collective. The objective is Σ loss + Σ l1·abs(w) + ½ Σ l2·w², where the first sum is over the
     ranks. With an L1 penalty the method is OWL-QN.
 
     Parameters
