@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pycollective._collectives import calls
 from pycollective._collectives.calls import Call
 from pycollective._core import Engine
-from pycollective._core.codes import COLLECTIVES, Description
+from pycollective._core.codes import COLLECTIVES, REDUCTIONS, Description
 from pycollective._schedules.selection import Selector
 from pycollective._transports.nccl import Nccl
 from pycollective._values import _aliases, _wire
@@ -26,13 +26,16 @@ class Context:
     _parsed: dict[tuple[Any, ...], tuple[Call, tuple[int, ...]]] = field(default_factory=dict)
 
     def parse(
-        self, collective: int, op: str, root: Any, compress: Any, algorithm: Any
+        self, collective: int, op: Any, root: Any, options: tuple[Any, Any]
     ) -> tuple[Call, tuple[int, ...]]:
-        """Checks a call's options, and returns them as a Call and as its codes."""
-        plain = type(root) is int and algorithm is compress is None
+        """Checks a call's op, root, `compress` and `algorithm`. Returns a Call and its codes."""
+        compress, algorithm = options
+        plain = type(op) is str and type(root) is int and algorithm is compress is None
         if plain and (known := self._parsed.get((collective, op, root))):
             return known
-        call = calls.parse(COLLECTIVES[collective], op, root, algorithm, compress, self.engine.size)
+        name = COLLECTIVES[collective]
+        op_name = calls.op_name(op) if name in REDUCTIONS else ""
+        call = calls.parse(name, op_name, root, algorithm, compress, self.engine.size)
         codes = call.codes()
         if plain:
             self._parsed[collective, op, root] = call, codes

@@ -44,8 +44,7 @@ class _Input(NamedTuple):
 def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict | None]:
     items = x if type(x) is dict else dict(x)
     type_name, empty = ("", {}) if x is items else (_type_name(x), dicts.empty_like(x))
-    keys = list(items)
-    if odd := _keys.check(keys):
+    if odd := _keys.check(items):
         context.engine.pack(odd)  # so that it is refused here, and not halfway through the call
     takes_numbers = call.op in _NUMBER_OPS
     if (
@@ -55,7 +54,7 @@ def prepare(context: Context, call: Call, x: Dict, op: Op) -> Callable[[], Dict 
         and not call.forced
     ):
         return lambda: _reduce_few(context, call, type_name, empty, items, op)
-    own = _Input(type_name, empty, items, keys, _columns.column_of(items))
+    own = _Input(type_name, empty, items, list(items), _columns.column_of(items))
     if isinstance(own.column, list) or not takes_numbers:
         own = own._replace(column=None)  # whose references would make each value seem shared
         own = _prepare_values(context, call, own)

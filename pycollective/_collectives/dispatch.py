@@ -27,7 +27,7 @@ def reduce(
     """An allreduce, reduce, reduce_scatter or scan. `options` are `compress` and `algorithm`."""
     engine = context.engine
     try:
-        call, codes = context.parse(collective, calls.op_name(op), root, *options)
+        call, codes = context.parse(collective, op, root, options)
     except Exception as error:
         engine.refuse(error)
         raise
@@ -65,7 +65,7 @@ def move(
     """A broadcast, scatter, gather or allgather; or the rest of one, whose header `x` has come."""
 
     def check() -> tuple[calls.Call, Any, Any]:
-        call, _ = context.parse(collective, "", root, *options)
+        call, _ = context.parse(collective, "", root, options)
         kept = out if call.collective != "gather" or call.root == comm.rank else None
         outs.check(kept)
         return call, kept, outs.view(kept)

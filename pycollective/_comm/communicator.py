@@ -434,7 +434,7 @@ class Communicator(Reductions, Movement, Messages):
                 return None
             collective, x, op, root, out, algorithm = bound
             try:
-                parsed = self._context.parse(collective, calls.op_name(op), root, None, algorithm)
+                parsed = self._context.parse(collective, op, root, (None, algorithm))
             except (TypeError, ValueError):  # the call raises this again when it runs
                 return None
             return self._start_request(collective, x, op, parsed[0].root, out, algorithm)

@@ -97,6 +97,10 @@ class Tensors(libraries.Library):
 
     def check_out(self, out: Any) -> None:
         self._dtype(out)
+        self.check_writable(out)
+
+    def check_writable(self, out: Any) -> None:
+        """Raises unless each element of a dense tensor lies, as it is, in memory of its own."""
         if out.is_conj() or out.is_neg():
             raise ValueError("out is a lazy conjugate or negation. Pass an ordinary tensor.")
         if not out.is_contiguous() and any(

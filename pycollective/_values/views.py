@@ -7,16 +7,19 @@ from pycollective._values.tensors import TENSORS
 
 
 def _view(x: Any) -> Any:
-    subclasses.require_bare(x, "A view")
+    if libraries.library_of(x) is not TENSORS:
+        return x
+    if subclasses.carries_meaning(x):
+        raise TypeError("a view would keep only the elements")
     return TENSORS.to_host(x)
 
 
 def _views(x: Any, out: Any) -> tuple[Any, Any]:
-    view = _view(x) if libraries.library_of(x) is TENSORS else x
-    if libraries.library_of(out) is not TENSORS:
-        return view, out
-    TENSORS.check_out(out)
-    return view, view if out is x else _view(out)
+    view = _view(x)
+    out_view = view if out is x else None if out is None else _view(out)
+    if out_view is not out:
+        TENSORS.check_writable(out)
+    return view, out_view
 
 
 def take(x: Any, out: Any) -> tuple[Any, Any] | None:
