@@ -28,11 +28,11 @@ FORCED = [f"forced.{name}" for name in COLLECTIVES]
 
 
 def on_host():
-    """Yields (kind of link, number of ranks, rows of timings) for each run on this host."""
+    """Yields (kind of transport, number of ranks, rows of timings) for each run on this host."""
     yield "shm", 2, peers.race(None, 2, "shm", FORCED, SIZES)
     yield "shm", 4, peers.race(None, 4, "shm", FORCED[:1], SIZES)
-    for link in ("tcp", "mpi"):
-        yield link, 2, peers.race(None, 2, link, FORCED[:1], SIZES, BENCH_ROUNDS="11")
+    for transport in ("tcp", "mpi"):
+        yield transport, 2, peers.race(None, 2, transport, FORCED[:1], SIZES, BENCH_ROUNDS="11")
 
 
 def on_network():
@@ -51,7 +51,7 @@ def forced_times(rows):
                 yield TABLE[name][row["kind"].removeprefix("forced.")], row["bytes"], seconds
 
 
-def fit(link, runs):
+def fit(transport, runs):
     """Returns the cost model's prices that best explain the measured times.
 
     gamma is the time of an add in cache. alpha and beta give the least relative error on 2 ranks,
@@ -66,7 +66,7 @@ def fit(link, runs):
             for ranks, rows in runs
             for algorithm, size, seconds in forced_times(rows)
             if ranks == 2
-            and not (link == "network" and 1024 < size <= 1 << 20)  # a burst distorts these
+            and not (transport == "network" and 1024 < size <= 1 << 20)  # a burst distorts these
         ]
     )
     prices = Prices(*nnls(terms[:, :2], 1 - terms[:, 2])[0], gamma)
@@ -91,9 +91,9 @@ def predictions():
 
 
 def main(where):
-    targets, lines, by_link = Targets(), [], {}
-    for link, ranks, rows in {"host": on_host, "network": on_network}[where]():
-        by_link.setdefault(link, []).append((ranks, rows))
+    targets, lines, by_transport = Targets(), [], {}
+    for transport, ranks, rows in {"host": on_host, "network": on_network}[where]():
+        by_transport.setdefault(transport, []).append((ranks, rows))
         ratios = []
         for row in rows:
             default = row["seconds"]["ours"]
@@ -102,14 +102,14 @@ def main(where):
             what = (
                 f"{row['kind'].removeprefix('forced.')}, {size_text(row['bytes'])}, {ranks} ranks"
             )
-            targets.at_most(f"{what}, {link}, over {best}", ratios[-1], 1.15)
+            targets.at_most(f"{what}, {transport}, over {best}", ratios[-1], 1.15)
         spread = (f"{f(ratios):.2f}" for f in (statistics.median, max))
-        lines.append([f"{link}, {ranks} ranks", len(rows), *spread])
+        lines.append([f"{transport}, {ranks} ranks", len(rows), *spread])
     text = table(["default's time over the best forced", "cells", "median", "worst"], lines)
     publish("algorithms.md", where, text)
-    for link, runs in by_link.items():
-        measured = ", ".join(f"{price:.2g}" for price in fit(link, runs))
-        print(f'"{link}": Prices({measured}); shipped: {tuple(PRICES[link])}')
+    for transport, runs in by_transport.items():
+        measured = ", ".join(f"{price:.2g}" for price in fit(transport, runs))
+        print(f'"{transport}": Prices({measured}); shipped: {tuple(PRICES[transport])}')
     if where == "network":
         publish("network.md", "predictions", predictions())
     targets.finish()

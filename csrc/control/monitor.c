@@ -62,7 +62,7 @@ static void send_status(pc_monitor *monitor, int rank, bool wants_reply) {
                 .leaving = monitor->leaving,
                 .saw_you_leave = monitor->members[rank].left,
                 .completed = atomic_load(&monitor->completed),
-                .messages = monitor->leaving ? monitor->members[rank].messages_sent : 0};
+                .messages = monitor->leaving ? monitor->members[rank].p2p_sent : 0};
     while (!read_history(monitor, s.entered = pc_monitor_entered(monitor), &last)) {}
     s.history_hash = last.history_hash;
     send_to(monitor, rank, PC_STATUS, &s, sizeof s);
@@ -127,7 +127,7 @@ static void receive_status(pc_monitor *monitor, const status *s) {
     member->entered = s->entered;
     member->completed = s->completed;
     member->left = s->leaving;
-    member->messages_promised = s->messages;
+    member->p2p_promised = s->messages;
     member->saw_us_leave = s->saw_you_leave;
     if (pc_monitor_failed(monitor)) {
         if (s->wants_reply) send_fault(monitor, s->rank);
@@ -207,7 +207,7 @@ static void on_peer_lost(pc_endpoint *endpoint, int job_rank, enum pc_fault_kind
         if (rank < 0 || monitor->members[rank].closed) continue;
         pc_member *member = &monitor->members[rank];
         /* Once it has left, its loss matters only if we have yet to receive some of its messages. */
-        if (member->left && member->messages_promised <= member->messages_received) {
+        if (member->left && member->p2p_promised <= member->p2p_received) {
             member->closed = true;
             continue;
         }
@@ -342,7 +342,7 @@ int pc_monitor_who_left(pc_monitor *monitor, uint64_t call, int rank) {
     pthread_mutex_lock(&pc_lock);
     pc_member *member = &monitor->members[rank];
     /* A member that leaves tells every rank to which it has sent anything over a network. */
-    if (member->left ? !call && member->messages_promised <= member->messages_received : is_gone(monitor, rank))
+    if (member->left ? !call && member->p2p_promised <= member->p2p_received : is_gone(monitor, rank))
         left_early = rank;
     for (int other = monitor->size - 1; other >= 0; other--)
         if (monitor->members[other].left && monitor->members[other].entered < call) left_early = other;
@@ -366,7 +366,7 @@ int pc_monitor_leave(pc_monitor *monitor) {
         pc_member *member = &monitor->members[rank];
         bool must_confirm = member->neighbour || member->exchanged;
         bool gone = rank != monitor->rank && is_gone(monitor, rank);
-        if (rank == monitor->rank || !(must_confirm || member->messages_sent)) continue;
+        if (rank == monitor->rank || !(must_confirm || member->p2p_sent)) continue;
         if (member->left ? member->entered < last : gone && must_confirm)
             blame(monitor, PC_LEFT, rank, member->left ? member->entered + 1 : last, "");
         /* Whichever of the two is ahead has compared our history hashes by the time it has answered. */

@@ -33,7 +33,7 @@ typedef struct {
     /* Each of these has one writer at a time, a calling thread that takes no lock. The control thread, or a
      * thread that closes the communicator, may read them meanwhile. */
     _Atomic bool exchanged; /* collective data has gone to or from it */
-    _Atomic uint64_t messages_sent, messages_received;
+    _Atomic uint64_t p2p_sent, p2p_received;
     /* What its frames have told us. These are written under pc_lock. */
     bool heard;        /* a status has come since pc_monitor_survey asked */
     bool left;         /* it has called pc_monitor_leave */
@@ -41,7 +41,7 @@ typedef struct {
     bool saw_us_leave;
     bool suspected;    /* of a mismatch, so we have sent it our history */
     _Atomic uint64_t entered, completed; /* the report of a long wait reads these without the lock */
-    uint64_t messages_promised; /* how many it had sent us when it left */
+    uint64_t p2p_promised; /* how many it had sent us when it left */
 } pc_member;
 
 typedef struct pc_monitor {

@@ -57,8 +57,8 @@ cdef class BaseCommunicator:
         self.catch_up()
         if counts is None and self.parse(&call, collective, root, compress, algorithm):
             call.op = op_code(op)
-            if sign_value(self._engine, &signature, &call, x, out):
-                return reduce_signed(self._engine, &call, &signature, x, out)
+            if try_sign_value(self._engine, &signature, &call, x, out):
+                return reduce_plain(self._engine, &call, &signature, x, out)
         return self._engine.callbacks.reduce(collective, x, op, root, counts, out, (compress, algorithm))
 
     cdef inline object movement(self, int collective, x, root, counts, out, compress, algorithm):

@@ -118,8 +118,8 @@ cdef class Engine:
         self.mpi = transport
         self.route(&transport.handle.transport, peers)
 
-    def leave_uncounted(self, peers):
-        """Tells the other ranks that we are closing. Returns one that has yet to confirm our last call, else -1."""
+    def set_thread_peers(self, peers):
+        """Marks the ranks that are threads of this process, whose bytes cross no wire."""
         self.own_gil = len(peers) == 1
         for peer in peers:
             self.monitor.members[<int>peer].uncounted = True
@@ -133,7 +133,8 @@ cdef class Engine:
         """Connects the control plane to the neighbouring ranks. Poll it until it returns True."""
         return <bint>pc_monitor_greet(self.monitor)
 
-    # The course of a call: begin, then end or abort; or refuse.
+    # The course of a call: `start`, then `end` or `abort`; or `refuse` alone. Python starts one through
+    # `begin`. Both `start` and `refuse` get their call's number from `enter`.
 
     @property
     def failed(self):
@@ -190,8 +191,8 @@ cdef class Engine:
         self.waiter.in_background = self.submit_queue is not None
         return 0
 
-    cdef inline bint is_overdue(self, const Call *call) noexcept:
-        """Must this call start with a barrier?
+    cdef inline bint needs_barrier(self, const Call *call) noexcept:
+        """Must this call start with a barrier? It also records the call, for the next answer.
 
         A rank that needs nothing from the others returns unaware of a mismatch. It must raise in its next call, so
         the second of two such calls in a row compares signatures first.
@@ -204,7 +205,7 @@ cdef class Engine:
     cdef inline int start(self, const Call *call, pc_signature *signature) except -1:
         self.enter(signature)
         self.call = call[0]
-        if self.is_overdue(call):
+        if self.needs_barrier(call):
             try:
                 synchronize(self)
             except BaseException as error:
@@ -270,7 +271,7 @@ cdef class Engine:
         lost = fault.kind in (PC_DIED, PC_DISCONNECTED, PC_SILENT) or fault.kind == PC_FAILED and not fault.call
         return [fault.ranks[0]] if lost else []
 
-    def was_only_missed(self):
+    def failed_only_after_leaving(self):
         """Did the fault come after our goodbye, from a wait for a message that no rank was left to
         send? That wait raises. Whether the ranks that have left hear of it is a matter of timing."""
         return self.monitor.leaving and self.monitor.fault.kind == PC_LEFT and not self.monitor.fault.call
@@ -279,7 +280,7 @@ cdef class Engine:
         return (self.calls, self.waiter.bytes_sent + self.other_bytes_sent,
                 self.waiter.bytes_received + self.other_bytes_received, self.waiter.waited + self.other_waited)
 
-    def count_in(self, sent, received):
+    def add_byte_counts(self, sent, received):
         self.other_bytes_sent += sent
         self.other_bytes_received += received
 
@@ -325,7 +326,8 @@ cdef class Engine:
         return awaited
 
     def leave(self):
-        """Says goodbye. Poll it: it returns a rank that has yet to confirm our last call, else -1."""
+        """Tells the other ranks that we are closing. Poll it: it returns one that has yet to confirm our last
+        call, else -1."""
         return pc_monitor_leave(self.monitor)
 
     def time_out(self, int awaited):
@@ -378,9 +380,9 @@ cdef class Engine:
         """Reduces what the compiled path can take as it is; else returns NotImplemented."""
         cdef Call call = parse_call(codes)
         cdef pc_signature signature
-        if not sign_value(self, &signature, &call, x, out):
+        if not try_sign_value(self, &signature, &call, x, out):
             return NotImplemented
-        return reduce_signed(self, &call, &signature, x, out)
+        return reduce_plain(self, &call, &signature, x, out)
 
     def move(self, codes, x, counts, out):
         """A broadcast, scatter, gather or allgather."""

@@ -6,7 +6,7 @@ from collections import deque
 
 cdef struct Envelope:
     uint64_t tag
-    Header header
+    ValueHeader header
 
 # Up to this size, what needs no waiting is copied with the GIL held. Getting it back from a thread
 # that computes would take a switch interval, 5 ms.
@@ -41,7 +41,7 @@ cdef class PointToPoint:
             with nogil:
                 error = pc_send_queue_post(send_queue, dest, data, size)
         if not self.engine.monitor.members[dest].uncounted:
-            self.engine.other_bytes_sent += sizeof(pc_header) + size
+            self.engine.other_bytes_sent += sizeof(pc_message_header) + size
         return raise_errno(error) if error else 0
 
     cpdef int send(self, x, int dest, uint64_t tag) except -1:
@@ -58,7 +58,7 @@ cdef class PointToPoint:
         e.users += 1
         try:
             with self.sending:
-                e.monitor.members[dest].messages_sent += 1
+                e.monitor.members[dest].p2p_sent += 1
                 self.post(dest, &envelope, sizeof(envelope))
                 if packed.header.has_body:
                     self.post(dest, data_of(packed.body), packed.header.size)
@@ -75,14 +75,14 @@ cdef class PointToPoint:
         cdef pc_message message
         cdef iovec spans[2]
         cdef int status
-        address(&message, spans, source, PC_P2P_CHANNEL, False, e.monitor.id, data, size)
+        prepare_message(&message, spans, source, PC_P2P_CHANNEL, False, e.monitor.id, data, size)
         if (self.probing and size <= SHORT_MESSAGE and e.mpi is None
                 and transport.arrived(transport, source) >= message.total):
             status = pc_exchange(e.executor.transports, waiter, &message, 1)
         else:
             with nogil:
                 status = pc_exchange(e.executor.transports, waiter, &message, 1)
-        return give_up(e, memory) if status else 0
+        return raise_task_failure(e, memory) if status else 0
 
     cdef void prepare(self, pc_waiter *waiter) noexcept:
         """Sets up a waiter apart from the engine's, since another thread may be in a collective."""
@@ -101,7 +101,7 @@ cdef class PointToPoint:
         packed.body = recv_buffer_for(&packed.header, out if envelope.tag == tag else None)
         if packed.header.has_body:
             self.fetch(waiter, source, data_of(packed.body), packed.header.size, packed)
-        self.engine.monitor.members[source].messages_received += 1
+        self.engine.monitor.members[source].p2p_received += 1
         if envelope.tag == tag:
             return packed
         self.queue_unexpected(source, envelope.tag, packed)

@@ -9,11 +9,11 @@ cdef inline int start_moving(Engine e, const Call *call) except -1:
     return e.start(call, &signature)
 
 
-cdef inline Header *headers_of(Engine e) except NULL:
-    return <Header *>reserve(&e.headers, e.size * sizeof(Header))
+cdef inline ValueHeader *headers_of(Engine e) except NULL:
+    return <ValueHeader *>reserve(&e.headers, e.size * sizeof(ValueHeader))
 
 
-cdef object deliver(Engine e, Header *header, recv_buffer, out):
+cdef object deliver(Engine e, ValueHeader *header, recv_buffer, out):
     if recv_buffer is out and out is not None:
         return out
     try:
@@ -50,7 +50,7 @@ cdef int barrier(Engine e, const Call *call) except -1:
 
 cdef object broadcast(Engine e, const Call *call, x, out):
     cdef PackedValue packed = None
-    cdef Header header
+    cdef ValueHeader header
     cdef bint is_root = e.rank == call.root
     refusal = None
     if is_root:
@@ -62,8 +62,8 @@ cdef object broadcast(Engine e, const Call *call, x, out):
             write_header(&header, REFUSED_VALUE, 0, NULL, 0, NULL, 0, True)
     start_moving(e, call)
     try:
-        set_block(e.blocks, &header if is_root else NULL, &header, sizeof(Header))
-        run_headers(e, PC_BROADCAST)
+        set_block(e.blocks, &header if is_root else NULL, &header, sizeof(ValueHeader))
+        run_short_phase(e, PC_BROADCAST)
         recv_buffer = recv_buffer_for(&header, out)
         if header.has_body:
             if is_root:
@@ -91,7 +91,7 @@ cdef list pack_shares(Engine e, x, counts, bint may_inline):
     return [pack(e, share, may_inline) for share in e.callbacks.split(x, counts)]
 
 
-cdef int lay_out_shares(Engine e, Header *headers, x, list packed_values, bint may_inline) except -1:
+cdef int lay_out_shares(Engine e, ValueHeader *headers, x, list packed_values, bint may_inline) except -1:
     cdef cnp.npy_intp shape[HEADER_WORDS]
     cdef size_t start, row_size
     cdef int rank, code
@@ -110,7 +110,7 @@ cdef int lay_out_shares(Engine e, Header *headers, x, list packed_values, bint m
     return 0
 
 
-cdef int move_shares(Engine e, Header *headers, x, list packed_values, recv_buffer) except -1:
+cdef int move_shares(Engine e, ValueHeader *headers, x, list packed_values, recv_buffer) except -1:
     cdef bint is_root = e.rank == e.call.root
     cdef char *target = target_of(recv_buffer, headers + e.rank)
     cdef size_t offset = 0, own_offset = 0, total = 0, size = body_size(headers + e.rank)
@@ -138,8 +138,8 @@ cdef int move_shares(Engine e, Header *headers, x, list packed_values, recv_buff
 cdef object scatter(Engine e, const Call *call, x, counts, out):
     cdef bint is_root = e.rank == call.root, may_inline = call.algorithm == PC_DEFAULT_ALGORITHM
     cdef list packed_values = None
-    cdef Header *headers
-    cdef Header header
+    cdef ValueHeader *headers
+    cdef ValueHeader header
     refusal = None
     if is_root:
         try:
@@ -154,8 +154,8 @@ cdef object scatter(Engine e, const Call *call, x, counts, out):
                 write_header(headers + rank, REFUSED_VALUE, 0, NULL, 0, NULL, 0, True)
         elif is_root:
             lay_out_shares(e, headers, x, packed_values, may_inline)
-        set_block(e.blocks, headers if is_root else NULL, headers, e.size * sizeof(Header))
-        run_headers(e, PC_BROADCAST)
+        set_block(e.blocks, headers if is_root else NULL, headers, e.size * sizeof(ValueHeader))
+        run_short_phase(e, PC_BROADCAST)
         header = headers[e.rank]
         # A share that is inline in its header is written last, as `out` may be part of `x`.
         recv_buffer = recv_buffer_for(&header, out) if header.has_body else None
@@ -176,7 +176,7 @@ cdef object scatter(Engine e, const Call *call, x, counts, out):
     return follow_refusal(e, refusal)
 
 
-cdef bint can_join(Engine e, const Header *headers, out) except -1:
+cdef bint can_join(Engine e, const ValueHeader *headers, out) except -1:
     """Do the arrays, joined on axis 0, fill `out` exactly?"""
     cdef int code = plain_code(out, NPY_ARRAY_CARRAY)
     cdef cnp.npy_intp rows = 0
@@ -192,7 +192,7 @@ cdef bint can_join(Engine e, const Header *headers, out) except -1:
 
 cdef list collect(Engine e, PackedValue packed, int collective, out):
     """Gathers the bodies. Returns their receive buffers, or None if they went into `out` or elsewhere."""
-    cdef Header *headers = headers_of(e)
+    cdef ValueHeader *headers = headers_of(e)
     cdef bint keeps = collective == PC_ALLGATHER or e.rank == e.call.root
     cdef list recv_buffers = None
     cdef size_t offset = 0, total = 0
@@ -200,8 +200,8 @@ cdef list collect(Engine e, PackedValue packed, int collective, out):
     cdef pc_task task = pc_task(collective, e.call.root, e.blocks, NULL)
     cdef int rank
     for rank in range(e.size):
-        set_block(e.blocks + rank, &packed.header if rank == e.rank else NULL, headers + rank, sizeof(Header))
-    run_headers(e, PC_ALLGATHER)
+        set_block(e.blocks + rank, &packed.header if rank == e.rank else NULL, headers + rank, sizeof(ValueHeader))
+    run_short_phase(e, PC_ALLGATHER)
 
     if keeps and (out is None or not can_join(e, headers, out)):
         recv_buffers = [recv_buffer_for(headers + rank, None) for rank in range(e.size)]
@@ -226,7 +226,7 @@ cdef list collect(Engine e, PackedValue packed, int collective, out):
 
 
 cdef list values_of(Engine e, list recv_buffers, int skipped=-1):
-    cdef Header *headers = headers_of(e)
+    cdef ValueHeader *headers = headers_of(e)
     for rank in range(e.size):
         if rank != skipped:
             recv_buffers[rank] = value_of(e, headers + rank, recv_buffers[rank])

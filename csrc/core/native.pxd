@@ -50,7 +50,7 @@ cdef extern from "control/monitor.h" nogil:
         pc_signature calls[2]
         char *text
     ctypedef struct pc_member:
-        uint64_t messages_sent, messages_received, entered, completed
+        uint64_t p2p_sent, p2p_received, entered, completed
         flag uncounted
     ctypedef struct pc_monitor:
         uint64_t id
@@ -116,9 +116,10 @@ cdef extern from "kernels/task.h" nogil:
         pc_kernel kernel
         unsigned shift
     ctypedef struct pc_block:
-        const char *source "in"
+        const char *source "in"  # which is a keyword here
         char *out
         size_t size, offset
+    flag pc_has_block_per_rank(int collective)
     ctypedef struct pc_task:
         int collective, root
         pc_block *blocks
@@ -126,12 +127,12 @@ cdef extern from "kernels/task.h" nogil:
 
 cdef extern from "transports/transport.h" nogil:
     enum: PC_COLLECTIVE_CHANNEL, PC_P2P_CHANNEL
-    ctypedef struct pc_header:
+    ctypedef struct pc_message_header:
         uint64_t history_hash, size
     ctypedef struct pc_message:
         int peer, channel
         flag sending
-        pc_header header
+        pc_message_header header
         iovec *spans
         int span_count
         size_t moved, total
@@ -144,7 +145,7 @@ cdef extern from "transports/transport.h" nogil:
         void (*abandon)(pc_transport *transport, pc_message *m) noexcept nogil
     void pc_message_start(pc_message *m, int peer, int channel, flag sending, uint64_t history_hash,
                           iovec *spans, int span_count)
-    flag pc_message_is_foreign(const pc_message *m)
+    flag pc_message_is_mismatched(const pc_message *m)
 
 cdef extern from "engine/executor.h" nogil:
     ctypedef struct pc_plan:
@@ -157,7 +158,7 @@ cdef extern from "engine/executor.h" nogil:
     ctypedef struct pc_executor:
         pc_transport **transports
         pc_arena tables, scratch, staging
-        int (*filter)(void *context, pc_message *messages, int count) noexcept nogil
+        int (*exchange_compressed)(void *context, pc_message *messages, int count) noexcept nogil
         void *context
     int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count)
     int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task)
@@ -186,7 +187,7 @@ cdef extern from "shm/collectives.h" nogil:
     ctypedef struct pc_slots
     size_t pc_slots_size(int size)
     void pc_slots_close(pc_slots *slots)
-    flag pc_slots_has_withdrawn(pc_slots *slots)
+    flag pc_slots_has_aborted(pc_slots *slots)
     pc_slots *pc_slots_open(char *memory, int rank, int size)
     int pc_shm_collective(pc_slots *slots, pc_waiter *w, const pc_task *task)
 

@@ -8,7 +8,7 @@ cdef enum:
     REFUSED_VALUE  # the root had a bad argument
     HEADER_WORDS = 12
 
-cdef struct Header:
+cdef struct ValueHeader:
     uint8_t kind, code, ndim
     uint8_t has_body  # else the bytes follow the shape
     uint8_t library   # whose array it is; 0 is NumPy
@@ -21,18 +21,18 @@ cdef struct Header:
 @cython.auto_pickle(False)
 @cython.no_gc
 cdef class PackedValue:
-    cdef Header header
+    cdef ValueHeader header
     cdef object body  # an array
     cdef bint borrowed  # the body is the caller's own array
 
 
-cdef inline size_t body_size(const Header *header) noexcept:
+cdef inline size_t body_size(const ValueHeader *header) noexcept:
     return header.size if header.has_body else 0
 
 
-cdef inline void write_header(Header *header, int kind, int code, const cnp.npy_intp *shape, int ndim,
+cdef inline void write_header(ValueHeader *header, int kind, int code, const cnp.npy_intp *shape, int ndim,
                             const char *data, size_t size, bint may_inline) noexcept:
-    memset(header, 0, sizeof(Header))
+    memset(header, 0, sizeof(ValueHeader))
     header.kind, header.code, header.ndim, header.size = kind, code, ndim, size
     for axis in range(ndim):
         header.words[axis] = shape[axis]
@@ -85,12 +85,12 @@ cdef inline int keep_apart(PackedValue packed, const char *target, const char *o
     return 0
 
 
-cdef inline void unload_header(const Header *header, char *target) noexcept:
+cdef inline void unload_header(const ValueHeader *header, char *target) noexcept:
     if header.size and not header.has_body:
         memcpy(target, header.words + header.ndim, header.size)
 
 
-cdef object recv_buffer_for(const Header *header, out):
+cdef object recv_buffer_for(const ValueHeader *header, out):
     """Returns the array to receive the body into: `out` if it fits, else a new one; or None if none is needed."""
     if header.kind != ARRAY_VALUE and header.kind != ENCODED_VALUE:
         return None
@@ -100,12 +100,12 @@ cdef object recv_buffer_for(const Header *header, out):
     return out
 
 
-cdef inline char *target_of(recv_buffer, Header *header) noexcept:
+cdef inline char *target_of(recv_buffer, ValueHeader *header) noexcept:
     """Returns the address to receive at. A block needs one even when it is empty."""
     return <char *>header if recv_buffer is None else data_of(recv_buffer)
 
 
-cdef inline object value_of(Engine e, Header *header, recv_buffer):
+cdef inline object value_of(Engine e, ValueHeader *header, recv_buffer):
     if header.kind == ENCODED_VALUE:
         recv_buffer = e.callbacks.decode(recv_buffer)
     if header.library:
@@ -122,7 +122,7 @@ cdef list exchange_values(Engine e, list sends, list sources):
     cdef list received = [PackedValue.__new__(PackedValue) for _ in sources]
     moves = [(peer, True, packed) for peer, packed in sends]
     moves += [(peer, False, packed) for peer, packed in zip(sources, received)]
-    transfer(e, [(peer, sending, bytes_at(&packed.header, sizeof(Header))) for peer, sending, packed in moves])
+    transfer(e, [(peer, sending, bytes_at(&packed.header, sizeof(ValueHeader))) for peer, sending, packed in moves])
     for packed in received:
         packed.body = recv_buffer_for(&packed.header, None)
     bodies = [(peer, sending, packed.body) for peer, sending, packed in moves if packed.header.has_body]

@@ -1,5 +1,5 @@
-# A call is made of phases: collectives over raw memory whose sizes all ranks know. This picks how
-# each one runs: a shared-memory collective, a schedule, or MPI's own collective.
+# A call is made of phases: collectives over raw memory whose sizes all ranks know. A pc_task describes
+# one. This picks how each runs: a shared-memory collective, a schedule, or MPI's own collective.
 
 cdef extern from *:
     int __builtin_clzll(unsigned long long)
@@ -24,7 +24,7 @@ cdef class Plan:
 
 
 cdef inline int block_count(Engine e, int collective) noexcept:
-    return 1 if collective <= PC_BROADCAST else e.size
+    return e.size if pc_has_block_per_rank(collective) else 1
 
 
 cdef inline size_t task_size(Engine e, const pc_task *task) noexcept:
@@ -45,8 +45,8 @@ cdef Plan plan_for(Engine e, const pc_task *task, int algorithm):
     return plan
 
 
-cdef int give_up(Engine e, memory) except -1:
-    if e.mpi is not None and e.mpi.handle.has_abandoned or e.slots and pc_slots_has_withdrawn(e.slots):
+cdef int raise_task_failure(Engine e, memory) except -1:
+    if e.mpi is not None and e.mpi.handle.has_abandoned or e.slots and pc_slots_has_aborted(e.slots):
         abandoned.append(memory)
     return e.raise_fault()
 
@@ -72,7 +72,7 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
         if task.blocks.size and task.blocks.out != task.blocks.source:
             memcpy(task.blocks.out, task.blocks.source, task.blocks.size)
         return 0
-    if e.slots and algorithm <= PC_NATIVE and not e.executor.filter:
+    if e.slots and algorithm <= PC_NATIVE and not e.executor.exchange_compressed:
         if e.own_gil and task_size(e, task) <= SHORT_BYTES:
             status = run_short(e, task)
         else:
@@ -82,10 +82,10 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
         plan = plan_for(e, task, algorithm)
         with nogil:
             status = pc_execute(&e.executor, &e.waiter, &plan.plan, task)
-    return give_up(e, memory) if status else 0
+    return raise_task_failure(e, memory) if status else 0
 
 
-cdef inline int run_headers(Engine e, int collective, const pc_field *fields=NULL) except -1:
+cdef inline int run_short_phase(Engine e, int collective, const pc_field *fields=NULL) except -1:
     """Runs a short phase, on the default schedule whatever the call asked for."""
     cdef pc_task task = pc_task(collective, e.call.root, e.blocks, fields)
     return run_task(e, &task, PC_DEFAULT_ALGORITHM, None)
@@ -111,11 +111,11 @@ cdef inline int run_compressible(Engine e, const pc_task *task, int algorithm, i
     if e.call.compress != PC_LZ4:
         return run_task(e, task, algorithm, memory)
     e.element_size = 0 if code < 0 or code == PC_UINT8 else 1 << SHIFTS[code]
-    e.executor.filter, e.executor.context = exchange_compressed, <void *>e
+    e.executor.exchange_compressed, e.executor.context = exchange_compressed, <void *>e
     try:
         return run_task(e, task, algorithm, memory)
     finally:
-        e.executor.filter = NULL
+        e.executor.exchange_compressed = NULL
 
 
 cdef inline int run_payload(Engine e, const pc_field *fields, int code, memory) except -1:
@@ -158,7 +158,7 @@ cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
                 status = not pc_spin(&e.waiter) and pc_sleep(&e.waiter, &awaited, 1, NULL, 0)
         if status:
             e.mpi.handle.has_abandoned = True
-            give_up(e, (memory, requests))
+            raise_task_failure(e, (memory, requests))
         pc_wait_end(&e.waiter)
     for source, out, size in blocks:
         pc_count_bytes(&e.waiter.bytes_sent, 0 if source is None else size)
@@ -166,8 +166,8 @@ cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
     return True
 
 
-cdef inline void address(pc_message *m, iovec *spans, int peer, int channel, bint sending, uint64_t history_hash,
-                         const void *data, size_t size) noexcept:
+cdef inline void prepare_message(pc_message *m, iovec *spans, int peer, int channel, bint sending,
+                                 uint64_t history_hash, const void *data, size_t size) noexcept:
     """Prepares a message of one block. It needs two spans."""
     spans[1].iov_base, spans[1].iov_len = <void *>data, size
     pc_message_start(m, peer, channel, sending, history_hash, spans, 2)
@@ -181,8 +181,8 @@ cdef int transfer(Engine e, list parts) except -1:
     cdef iovec *spans = <iovec *>(messages + count)
     for i, (peer, sending, data) in enumerate(parts):
         assert 0 <= peer < e.size and peer != e.rank and type(data) is ndarray
-        address(messages + i, spans + 2 * i, peer, PC_COLLECTIVE_CHANNEL, sending, e.waiter.history_hash,
-                data_of(data), size_of(data))
+        prepare_message(messages + i, spans + 2 * i, peer, PC_COLLECTIVE_CHANNEL, sending, e.waiter.history_hash,
+                        data_of(data), size_of(data))
     with nogil:
         status = pc_exchange(e.executor.transports, &e.waiter, messages, count)
-    return give_up(e, parts) if status else 0
+    return raise_task_failure(e, parts) if status else 0

@@ -2,8 +2,8 @@
 # one buffer and reduced in one phase, except those so large that the copy costs more than a phase.
 
 cdef enum:
-    LONE_BYTES_IN_SLOTS = 32 << 10
-    LONE_BYTES = 1 << 20
+    UNFUSED_BYTES_IN_SLOTS = 32 << 10
+    UNFUSED_BYTES = 1 << 20
     FUSED_BYTES = 8 << 20
 
 
@@ -26,7 +26,7 @@ cdef inline void finish_mean(Engine e, int code, char *data, size_t size) noexce
             KERNELS[code][<int>PC_MEAN](data, data, &divisor, size >> SHIFTS[code])
 
 
-cdef inline bint sign_leaf(pc_signature *signature, x, int op, out) except -1:
+cdef inline bint try_sign_leaf(pc_signature *signature, x, int op, out) except -1:
     """Signs a leaf that the compiled path can reduce as it is; else returns False."""
     cdef int code = input_code(x)
     if code >= 0:
@@ -64,12 +64,12 @@ cdef bint any_escaped(Engine e, bint here) except -1:
     cdef char escaped = here
     if e.call.collective != PC_ALLREDUCE:
         set_block(e.blocks, &escaped, &escaped, 1)
-        run_headers(e, PC_ALLREDUCE, &field)
+        run_short_phase(e, PC_ALLREDUCE, &field)
     return escaped
 
 
 cdef int reduce_fused(Engine e, list leaves, list results, Py_ssize_t first, Py_ssize_t last,
-                      size_t total, size_t lone) except -1:
+                      size_t total, size_t unfused) except -1:
     """Reduces the short leaves from `first` to before `last`. `results` starts as the outs."""
     cdef char *buffer = <char *>reserve(&e.fused, total)
     cdef pc_field *fields = <pc_field *>reserve(&e.fields, (last - first + 1) * sizeof(pc_field))
@@ -81,7 +81,7 @@ cdef int reduce_fused(Engine e, list leaves, list results, Py_ssize_t first, Py_
     for i in range(first, last):
         leaf = leaves[i]
         room = room_for(leaf)
-        if room >= lone or not room:
+        if room >= unfused or not room:
             continue
         memset(buffer + at + room - PC_UNIT, 0, PC_UNIT)
         if type(leaf) is ndarray:
@@ -100,7 +100,7 @@ cdef int reduce_fused(Engine e, list leaves, list results, Py_ssize_t first, Py_
     for i in range(first, last if keeps else first):
         leaf = leaves[i]
         room = room_for(leaf)
-        if room >= lone:
+        if room >= unfused:
             continue
         if type(leaf) is ndarray:
             code = input_code(leaf)
@@ -145,7 +145,7 @@ cdef list apart_from(list leaves, list outs):
 
 
 cdef list reduce_leaves(Engine e, list leaves, list outs):
-    cdef size_t lone = LONE_BYTES_IN_SLOTS if e.slots else LONE_BYTES, room, total = 0
+    cdef size_t unfused = UNFUSED_BYTES_IN_SLOTS if e.slots else UNFUSED_BYTES, room, total = 0
     cdef Py_ssize_t i, first = 0, count = len(leaves), arrays = 0
     cdef list results = [None] * count if outs is None else outs[:]
     if count == 1 and type(leaves[0]) is ndarray:
@@ -153,19 +153,19 @@ cdef list reduce_leaves(Engine e, list leaves, list outs):
     for leaf in leaves:
         total += room_for(leaf)
         arrays += type(leaf) is ndarray
-    if outs is not None and arrays > 1 and total >= lone:
+    if outs is not None and arrays > 1 and total >= unfused:
         leaves = apart_from(leaves, outs)
     total = 0
     for i in range(count):
         room = room_for(leaves[i])
-        if room >= lone:
+        if room >= unfused:
             results[i] = reduce_array(e, leaves[i], results[i])
             continue
         if total + room > FUSED_BYTES:
-            reduce_fused(e, leaves, results, first, i, total, lone)
+            reduce_fused(e, leaves, results, first, i, total, unfused)
             first, total = i, 0
         total += room
-    reduce_fused(e, leaves, results, first, count, total, lone)
+    reduce_fused(e, leaves, results, first, count, total, unfused)
     return results
 
 
@@ -214,29 +214,29 @@ cdef bint can_hold_share(Engine e, out, x, int code) except -1:
             == shard_start(rows, e.size, e.rank + 1) - shard_start(rows, e.size, e.rank))
 
 
-cdef bint sign_value(Engine e, pc_signature *signature, const Call *call, x, out) except -1:
+cdef bint try_sign_value(Engine e, pc_signature *signature, const Call *call, x, out) except -1:
     """Signs a call that needs no help from Python; else returns False."""
     cdef Py_ssize_t i
     if not PC_NO_OP < call.op < PC_KERNEL_OPS or call.compress > PC_LZ4:
         return False
     sign_call(signature, call)
     if call.collective == PC_REDUCE_SCATTER:
-        return (type(x) is ndarray and ndim_of(x) > 0 and sign_leaf(signature, x, call.op, None)
+        return (type(x) is ndarray and ndim_of(x) > 0 and try_sign_leaf(signature, x, call.op, None)
                 and (out is None or can_hold_share(e, out, x, input_code(x))))
     if type(x) is not tuple:
-        return sign_leaf(signature, x, call.op, out)
+        return try_sign_leaf(signature, x, call.op, out)
     if call.op == PC_MIN or call.op == PC_MAX:
         return False
     if out is not None and (type(out) is not tuple or len(<tuple>out) != len(<tuple>x)):
         return False
     sign_tuple(signature, len(<tuple>x))
     for i in range(len(<tuple>x)):
-        if not sign_leaf(signature, (<tuple>x)[i], call.op, None if out is None else (<tuple>out)[i]):
+        if not try_sign_leaf(signature, (<tuple>x)[i], call.op, None if out is None else (<tuple>out)[i]):
             return False
     return True
 
 
-cdef inline object reduce_signed(Engine e, const Call *call, pc_signature *signature, x, out):
+cdef inline object reduce_plain(Engine e, const Call *call, pc_signature *signature, x, out):
     e.start(call, signature)
     try:
         if call.collective == PC_REDUCE_SCATTER:

@@ -42,7 +42,7 @@ cdef Request start_request(Engine e, const Call *call, x, out):
     if call.collective == PC_REDUCE and call.root != e.rank:
         out = None
     if (e.busy or e.closed or e.size == 1 or e.mpi is not None or code < 0 or call.compress != PC_UNCOMPRESSED
-            or not sign_value(e, &c.signature, call, x, out)):
+            or not try_sign_value(e, &c.signature, call, x, out)):
         return None
     request.blocks = <pc_block *>calloc(count, sizeof(pc_block))
     if not request.blocks:
@@ -75,7 +75,7 @@ cdef Request start_request(Engine e, const Call *call, x, out):
         e.worker = pc_worker_open(&e.waiter, &e.executor, e.slots)
         if not e.worker:
             raise_errno(errno)
-    c.synchronizes = e.is_overdue(call)
+    c.synchronizes = e.needs_barrier(call)
     e.calls += 1
     e.requests += 1
     e.users += 1

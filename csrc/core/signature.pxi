@@ -1,4 +1,4 @@
-# Writes and reads a call's signature: the integers that all ranks must agree on.
+# Writes and reads a call's signature: the integers that all ranks must agree on. To "sign" is to add some.
 #
 # They are the fields of `Call`, and then the description of the value, which starts with a Form of
 # _core/codes.py. control/signature.h hashes them, and keeps the first ones for error messages.

@@ -68,7 +68,7 @@ int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, i
             if (m->moved == before) continue;
             progress = true;
             pending -= m->moved == m->total;
-            if (pc_message_is_foreign(m)) {
+            if (pc_message_is_mismatched(m)) {
                 pc_monitor_mismatch(w->monitor, m->peer);
                 return give_up(transports, messages, count);
             }
@@ -136,7 +136,7 @@ static int run_round(execution *run, const step *first, int steps) {
         spans += used;
     }
     pc_executor *executor = run->executor;
-    if (executor->filter ? executor->filter(executor->context, run->messages, count)
+    if (executor->exchange_compressed ? executor->exchange_compressed(executor->context, run->messages, count)
                          : pc_exchange(executor->transports, run->waiter, run->messages, count))
         return -1;
 
@@ -178,7 +178,7 @@ int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const p
     execution run = {executor, w, task, (slice *)(blocks + count), NULL, NULL, true};
     run.messages = (pc_message *)(run.slices + count);
     run.spans = (struct iovec *)(run.messages + plan->most_steps);
-    if (task->collective <= PC_BROADCAST) divide(task->blocks, blocks, plan->blocks);
+    if (!pc_has_block_per_rank(task->collective)) divide(task->blocks, blocks, plan->blocks);
     else blocks = task->blocks;
 
     for (size_t b = 0; b < count; b++) {

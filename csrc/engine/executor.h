@@ -26,7 +26,7 @@ typedef struct {
     pc_transport **transports; /* by peer */
     pc_arena tables, scratch, staging;
     /* If set, it is called instead of pc_exchange, to compress what is sent. */
-    int (*filter)(void *context, pc_message *messages, int count);
+    int (*exchange_compressed)(void *context, pc_message *messages, int count);
     void *context;
 } pc_executor;
 

@@ -1,5 +1,7 @@
 /* A task describes one collective over raw memory, for the executor or a shared-memory algorithm to run. */
 #pragma once
+#include <stdbool.h>
+
 #include "codes.h"
 #include "kernels/reducer.h"
 
@@ -13,6 +15,16 @@ typedef struct {
 
 typedef struct {
     int collective, root;
-    pc_block *blocks; /* one for the whole value up to PC_BROADCAST; for later collectives, one for each rank */
+    pc_block *blocks; /* one for the whole value, or one for each rank */
     const pc_field *fields; /* for reductions */
 } pc_task;
+
+static inline bool pc_has_block_per_rank(int collective) {
+    return collective == PC_REDUCE_SCATTER || collective == PC_ALLGATHER || collective == PC_GATHER ||
+           collective == PC_SCATTER;
+}
+
+static inline bool pc_is_reduction(int collective) {
+    return collective == PC_ALLREDUCE || collective == PC_REDUCE || collective == PC_SCAN ||
+           collective == PC_REDUCE_SCATTER;
+}

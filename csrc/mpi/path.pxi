@@ -30,7 +30,7 @@ cdef class Path:
                 _core.stay_awake(communicator._engine)
                 self.communicator, self.engine = communicator, communicator._engine
         finally:
-            self.join = None  # not before, or another thread would take the path for shut
+            self.join = None  # not before, or another thread would think that joining had failed
 
     def close(self):
         """A communicator that is let go of frees itself, with no wait for the other ranks."""

@@ -5,7 +5,7 @@ cdef enum:
     HEADER_BYTES = 40  # a header then shares its cache line with its slot's sequence number
     NO_BLOCK = -1
 
-cdef struct Header:
+cdef struct BlockHeader:
     Py_ssize_t size
     char data[HEADER_BYTES]
 
@@ -19,16 +19,16 @@ cdef class Round:
     cdef Path path
     cdef int collective, root, count
     cdef pc_block *blocks
-    cdef Header *headers
+    cdef BlockHeader *headers
     cdef list kept  # copies that were made to be given
 
     def __cinit__(self, Path path, int collective, int root):
         self.path, self.collective, self.root = path, collective, root
         self.count = 1 if collective == PC_BROADCAST else path.size
-        self.blocks = <pc_block *>calloc(self.count, 2 * sizeof(pc_block) + sizeof(Header))
+        self.blocks = <pc_block *>calloc(self.count, 2 * sizeof(pc_block) + sizeof(BlockHeader))
         if not self.blocks:
             raise MemoryError
-        self.headers = <Header *>(self.blocks + 2 * self.count)
+        self.headers = <BlockHeader *>(self.blocks + 2 * self.count)
 
     def __dealloc__(self):
         free(self.blocks)
@@ -48,10 +48,11 @@ cdef class Round:
         cdef pc_block *blocks = self.blocks + self.count
         cdef char *headers = <char *>self.headers
         if self.collective in (PC_BROADCAST, PC_SCATTER):
-            blocks[0] = pc_block(headers, headers, self.count * sizeof(Header), 0)
+            blocks[0] = pc_block(headers, headers, self.count * sizeof(BlockHeader), 0)
             return self.path.run(name, PC_BROADCAST, 0, self.root, 0, blocks)
         for rank in range(self.count):
-            blocks[rank] = pc_block(headers + rank * sizeof(Header), headers + rank * sizeof(Header), sizeof(Header), 0)
+            header = headers + rank * sizeof(BlockHeader)
+            blocks[rank] = pc_block(header, header, sizeof(BlockHeader), 0)
         return self.path.run(name, PC_ALLGATHER, 0, self.root, 0, blocks)
 
     cdef inline void take(self, int block, char *target) noexcept:

@@ -37,15 +37,15 @@ static bool prefers_cross_memory(const pc_slots *slots, const pc_task *task) {
 }
 
 int pc_shm_collective(pc_slots *slots, pc_waiter *w, const pc_task *task) {
-    bool block_per_rank = task->collective > PC_BROADCAST;
-    bool reduces = task->collective <= PC_SCAN || task->collective == PC_REDUCE_SCATTER;
-    size_t size = task->blocks->size;
-    for (int rank = 1; block_per_rank && rank < slots->size; rank++) size += task->blocks[rank].size;
+    bool block_per_rank = pc_has_block_per_rank(task->collective);
+    bool reduces = pc_is_reduction(task->collective);
+    size_t nbytes = task->blocks->size;
+    for (int rank = 1; block_per_rank && rank < slots->size; rank++) nbytes += task->blocks[rank].size;
     const pc_block *own = &task->blocks[block_per_rank ? slots->rank : 0];
-    slots->streams_out = size >= STREAM_OUT_BYTES && !(reduces && own->in == own->out);
+    slots->nontemporal_out = nbytes >= STREAM_OUT_BYTES && !(reduces && own->in == own->out);
 
     /* These two use the ranks' own arrays, and may find that they cannot. */
-    if (size >= PC_WINDOW_BYTES && reduces && task->collective != PC_SCAN) {
+    if (nbytes >= PC_WINDOW_BYTES && reduces && task->collective != PC_SCAN) {
         int status = pc_shm_reduce_windows(slots, w, task);
         if (status != PC_DECLINED) return status;
     }
@@ -58,9 +58,9 @@ int pc_shm_collective(pc_slots *slots, pc_waiter *w, const pc_task *task) {
     switch (task->collective) {
     case PC_ALLREDUCE:
     case PC_REDUCE:
-        if (slots->size == 2 && task->collective == PC_ALLREDUCE && size > IN_PLACE_BYTES)
+        if (slots->size == 2 && task->collective == PC_ALLREDUCE && nbytes > IN_PLACE_BYTES)
             return pc_shm_two_shot_in_place(slots, w, task);
-        if (slots->size > 2 && size * (size_t)(slots->size - 2) > ONE_SHOT_BYTES)
+        if (slots->size > 2 && nbytes * (size_t)(slots->size - 2) > ONE_SHOT_BYTES)
             return pc_shm_two_shot(slots, w, task);
         return pc_shm_one_shot(slots, w, task);
     case PC_SCAN: return pc_shm_one_shot(slots, w, task);

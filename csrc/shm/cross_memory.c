@@ -103,7 +103,7 @@ static int publish_and_copy(pc_slots *slots, pc_waiter *w, const pc_task *task) 
 int pc_shm_cross_memory(pc_slots *slots, pc_waiter *w, const pc_task *task) {
     int status = publish_and_copy(slots, w, task);
     if (status < 0) {
-        atomic_store(&slots->ranks[slots->rank].withdrawn, true);
+        atomic_store(&slots->ranks[slots->rank].aborted, true);
         mprotect(slots->guard_page, 1, PROT_NONE);
     }
     return status;

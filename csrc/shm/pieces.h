@@ -38,7 +38,7 @@ static inline size_t pc_share_offset(int rank, int writer, size_t share) {
 /* Copies to the caller's output array. */
 static inline void pc_write_out(const pc_slots *slots, char *out, const char *from, size_t size) {
     if (!size) return;
-    if (slots->streams_out) pc_stream(out, from, size);
+    if (slots->nontemporal_out) pc_stream(out, from, size);
     else pc_copy(out, from, size);
 }
 
@@ -108,7 +108,7 @@ static inline int pc_reduce_piece(pc_slots *slots, pc_waiter *w, const pc_task *
             next += piece.at - (rank < slots->rank ? piece.left_out : 0);
             pc_count_bytes(&w->bytes_received, piece.size);
         }
-        char *into = rank < slots->rank || slots->streams_out ? slots->scratch : piece.out;
+        char *into = rank < slots->rank || slots->nontemporal_out ? slots->scratch : piece.out;
         if (rank) pc_reduce(task->fields, into, partial, next, piece.offset, piece.size);
         partial = rank ? into : next;
     }

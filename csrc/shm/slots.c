@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { CROWDED_SPINS = 150, STACKED_SPINS = 40 };
+enum { OVERSUBSCRIBED_SPINS = 150, SAME_CORE_SPINS = 40 };
 
 pc_slots *pc_slots_open(char *memory, int rank, int size) {
     size_t known = (size_t)size * sizeof(uint64_t);
@@ -24,7 +24,7 @@ pc_slots *pc_slots_open(char *memory, int rank, int size) {
 }
 
 void pc_slots_close(pc_slots *slots) {
-    if (!pc_slots_has_withdrawn(slots)) munmap(slots->guard_page, 1); /* else it must stay inaccessible */
+    if (!pc_slots_has_aborted(slots)) munmap(slots->guard_page, 1); /* else it must stay inaccessible */
     free(slots);
 }
 
@@ -63,10 +63,11 @@ uint64_t pc_slots_wait_for_publish(pc_slots *slots, pc_waiter *w, uint64_t step,
     pc_slot *slot = pc_slot_of(slots, step, rank);
     uint64_t sequence;
     if (!w->spins && !is_core_needed(slots, step))
-        for (int poll = 0; poll < CROWDED_SPINS && !has_published(slots, step, rank); poll++) pc_relax();
+        for (int poll = 0; poll < OVERSUBSCRIBED_SPINS && !has_published(slots, step, rank); poll++) pc_relax();
     while ((sequence = atomic_load_explicit(&slot->sequence, memory_order_acquire)) / PC_SLOTS != step + 1) {
         /* The scheduler may put several ranks on one core even if there are enough cores. */
-        if (w->polls == STACKED_SPINS && w->spins > STACKED_SPINS && is_core_needed(slots, step)) w->polls = w->spins;
+        if (w->polls == SAME_CORE_SPINS && w->spins > SAME_CORE_SPINS && is_core_needed(slots, step))
+            w->polls = w->spins;
         if (!pc_spin(w) && pc_sleep(w, &rank, 1, NULL, 0)) return 0;
     }
     pc_wait_end(w);
@@ -74,7 +75,7 @@ uint64_t pc_slots_wait_for_publish(pc_slots *slots, pc_waiter *w, uint64_t step,
 }
 
 /* No rank returns before all have published here, unless it fails. Its program may then have changed the
- * array that we were reading, and `withdrawn` tells us so. */
+ * array that we were reading, and `aborted` tells us so. */
 int pc_slots_confirm(pc_slots *slots, pc_waiter *w, bool done) {
     uint64_t step = slots->finished;
     char *ours = pc_slots_claim(slots, w, step, 1);
@@ -88,7 +89,7 @@ int pc_slots_confirm(pc_slots *slots, pc_waiter *w, bool done) {
     }
     pc_slots_finish(slots, step);
     for (int rank = 0; rank < slots->size; rank++)
-        while (atomic_load(&slots->ranks[rank].withdrawn)) /* wait for its fault to reach us */
+        while (atomic_load(&slots->ranks[rank].aborted)) /* wait for its fault to reach us */
             if (!pc_spin(w) && pc_sleep(w, &rank, 1, NULL, 0)) return -1;
     return done ? 0 : PC_DECLINED;
 }

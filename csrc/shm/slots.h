@@ -13,6 +13,7 @@
 
 #define PC_SLOTS 8
 #define PC_SLOT_BYTES ((size_t)64 << 10)
+#define PC_SHORT_BYTES 240 /* short data runs on into `data`, up to the end of the slot's fourth cache line */
 #define PC_MOST_SLOT_RANKS (PC_SLOT_BYTES / 64) /* a slot must hold a cache line for each rank */
 
 typedef struct {
@@ -27,7 +28,7 @@ typedef struct {
 /* One rank's part of the shared memory. */
 typedef struct {
     _Alignas(PC_LINE) _Atomic uint64_t finished; /* how many steps it has finished */
-    _Alignas(PC_LINE) _Atomic bool withdrawn; /* it failed in a call in which peers used its arrays */
+    _Alignas(PC_LINE) _Atomic bool aborted; /* it failed in a call in which peers used its arrays */
     _Atomic int core; /* 1 + the core on which it last had to wait */
     pc_slot ring[PC_SLOTS];
 } pc_rank_slots;
@@ -38,7 +39,7 @@ typedef struct {
     int rank, size;
     uint64_t finished;
     bool cross_memory_denied;
-    bool streams_out; /* this call's result is too large for the cache */
+    bool nontemporal_out; /* this call's result is too large for the cache */
     pc_copy_tuner tuner;
     uint64_t *guard_page; /* see cross_memory.c */
     _Alignas(64) char scratch[PC_SLOT_BYTES];
@@ -46,7 +47,7 @@ typedef struct {
 } pc_slots;
 
 static inline size_t pc_slots_size(int size) { return (size_t)size * sizeof(pc_rank_slots); }
-static inline bool pc_slots_has_withdrawn(pc_slots *slots) { return slots->ranks[slots->rank].withdrawn; }
+static inline bool pc_slots_has_aborted(pc_slots *slots) { return slots->ranks[slots->rank].aborted; }
 pc_slots *pc_slots_open(char *memory, int rank, int size); /* `memory` starts as zeros */
 void pc_slots_close(pc_slots *slots);
 
@@ -67,7 +68,7 @@ static inline pc_slot *pc_slot_of(pc_slots *slots, uint64_t step, int rank) {
 
 /* The writer and its readers pass the same `size`: a bound on the data that all of them know. */
 static inline char *pc_slot_data(pc_slot *slot, size_t size) {
-    return (char *)slot + (size <= 240 ? offsetof(pc_slot, short_data) : offsetof(pc_slot, data));
+    return (char *)slot + (size <= PC_SHORT_BYTES ? offsetof(pc_slot, short_data) : offsetof(pc_slot, data));
 }
 
 /* Waits until this rank's slot for `step` is free. Returns where to write, or NULL on failure. */

@@ -147,7 +147,7 @@ static void make_private(const pc_block *block) {
 int pc_shm_reduce_windows(pc_slots *slots, pc_waiter *w, const pc_task *task) {
     int status = publish_and_reduce(slots, w, task);
     if (status >= 0) return status;
-    atomic_store(&slots->ranks[slots->rank].withdrawn, true);
+    atomic_store(&slots->ranks[slots->rank].aborted, true);
     if (task->collective != PC_REDUCE_SCATTER) make_private(task->blocks);
     return status;
 }

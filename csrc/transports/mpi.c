@@ -61,7 +61,7 @@ static void post_bodies(pc_mpi *mpi, pc_message *m, transfer *t) {
 }
 
 static void start(pc_mpi *mpi, pc_message *m) {
-    size_t size = !m->sending ? WHOLE_BYTES : m->total <= WHOLE_BYTES ? m->total : sizeof(pc_header);
+    size_t size = !m->sending ? WHOLE_BYTES : m->total <= WHOLE_BYTES ? m->total : sizeof(pc_message_header);
     transfer *t = m->state = malloc(sizeof *t + size);
     if (!t) {
         m->error = -ENOMEM;
@@ -86,10 +86,10 @@ static void move(pc_transport *transport, pc_message *m) {
     transfer *t = m->state;
     if (!t->first_done) {
         if (!(t->first_done = is_done(mpi, m, &t->first))) return;
-        m->moved = sizeof(pc_header);
+        m->moved = sizeof(pc_message_header);
         if (!m->sending) {
-            memcpy(&m->header, t->buffer, sizeof(pc_header));
-            if (pc_message_is_foreign(m)) {
+            memcpy(&m->header, t->buffer, sizeof(pc_message_header));
+            if (pc_message_is_mismatched(m)) {
                 finish(m);
                 return;
             }

@@ -15,7 +15,7 @@ enum { UNOPENED = -1, OPENING = -2, SPANS_AT_ONCE = 256 };
  * rank dials it. Point-to-point messages have a socket each way, dialled by the sender. So the sender need
  * not wait for the receiver's call, and can close the socket without unread data causing a reset. */
 typedef struct {
-    int collectives, messages_out, messages_in;
+    int collectives, p2p_out, p2p_in;
 } sockets;
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
 
 static int *socket_for(tcp *t, const pc_message *m) {
     sockets *s = &t->peers[m->peer];
-    return m->channel == PC_COLLECTIVE_CHANNEL ? &s->collectives : m->sending ? &s->messages_out : &s->messages_in;
+    return m->channel == PC_COLLECTIVE_CHANNEL ? &s->collectives : m->sending ? &s->p2p_out : &s->p2p_in;
 }
 
 /* Returns true once the socket is ready. It does not block. */
@@ -76,7 +76,7 @@ static int descriptor(pc_transport *transport, const pc_message *m) { return *so
 
 /* The kernel gives up on the unsent data of a closed socket after a minute or two. */
 static bool flushed(pc_transport *transport, int peer) {
-    int fd = ((tcp *)transport)->peers[peer].messages_out, unsent = 0;
+    int fd = ((tcp *)transport)->peers[peer].p2p_out, unsent = 0;
 #ifdef SO_NWRITE
     getsockopt(fd, SOL_SOCKET, SO_NWRITE, &unsent, &(socklen_t){sizeof unsent});
 #else
@@ -89,8 +89,8 @@ static void close_all(pc_transport *transport) {
     tcp *t = (tcp *)transport;
     for (const sockets *s = t->peers; s < t->peers + t->monitor->size; s++) {
         if (s->collectives >= 0) close(s->collectives);
-        if (s->messages_out >= 0) close(s->messages_out);
-        if (s->messages_in >= 0) close(s->messages_in);
+        if (s->p2p_out >= 0) close(s->p2p_out);
+        if (s->p2p_in >= 0) close(s->p2p_in);
     }
     free(t);
 }

@@ -11,13 +11,13 @@ enum pc_channel { PC_COLLECTIVE_CHANNEL, PC_P2P_CHANNEL };
 typedef struct {
     uint64_t history_hash; /* stands for the communicator, the call's number and every signature so far */
     uint64_t size;
-} pc_header;
+} pc_message_header;
 
 /* Only one message for each peer, channel and direction is under way at a time. */
 typedef struct {
     int peer, channel;
     bool sending;
-    pc_header header, expected;
+    pc_message_header header, expected;
     struct iovec *spans; /* what is left to move; at first the header and then each block */
     int span_count;
     size_t moved, total; /* with the header */
@@ -46,7 +46,7 @@ static inline void pc_message_start(pc_message *m, int peer, int channel, bool s
                                     struct iovec *spans, int span_count) {
     size_t size = 0;
     for (int i = 1; i < span_count; i++) size += spans[i].iov_len;
-    pc_header header = {history_hash, size};
+    pc_message_header header = {history_hash, size};
     *m = (pc_message){peer, channel, sending, header, header, spans, span_count, 0,
                       sizeof header + size, 0, 0};
     spans[0] = (struct iovec){&m->header, sizeof header};
@@ -62,7 +62,7 @@ static inline void pc_message_advance(pc_message *m, size_t size) {
 }
 
 /* Has a header arrived that belongs to some other call? */
-static inline bool pc_message_is_foreign(const pc_message *m) {
+static inline bool pc_message_is_mismatched(const pc_message *m) {
     return m->moved >= sizeof m->header &&
            (m->header.history_hash != m->expected.history_hash || m->header.size != m->expected.size);
 }

@@ -61,6 +61,8 @@ def _prepare_leaves(context: Context, call: Call, x: Any, out: Any) -> Callable[
             others[i] = sparse.prepare(context, call, leaf)
         elif devices.is_array(leaf):
             others[i] = device.prepare(context, call, leaf, own)
+        elif leaf_kind not in (NUMBERS, arrays.ARRAYS):  # a kind with no faster way of its own
+            others[i] = whole.prepare(context, call, leaf, call.op)
         else:
             if leaf_kind is NUMBERS and type(leaf) not in (int, float):
                 context.engine.pack(leaf)  # a Fraction, say, which may have to be refused

@@ -25,7 +25,7 @@ def derive_identity(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def _classes(labels: list[int]) -> list[list[int]]:
+def _ranks_by_label(labels: list[int]) -> list[list[int]]:
     classes: dict[int, list[int]] = {}
     for rank, label in enumerate(labels):
         classes.setdefault(label, []).append(rank)
@@ -49,8 +49,8 @@ class Group:
         self.children = 0
         self.shrunk = False
         rank, size = members.index(job.endpoint.rank), len(members)
-        hosts = _classes([job.hosts[member] for member in members])
-        processes = _classes([member // job.threads for member in members])
+        hosts = _ranks_by_label([job.hosts[member] for member in members])
+        processes = _ranks_by_label([member // job.threads for member in members])
         self.on_host = next(host for host in hosts if rank in host)
         self.in_process = next(process for process in processes if rank in process)
         by_host = job.settings.transport in ("auto", "shm")
@@ -58,8 +58,8 @@ class Group:
         self.spans_network = len(self.sharing) < size or (size == 1 and not by_host)
         self._shares_anywhere = len(hosts if by_host else processes) < size
 
-        patience = job.settings.timeout, job.settings.report_after
-        self.engine = Engine(job.endpoint, identity, members, rank, *patience, job.spins)
+        timeouts = job.settings.timeout, job.settings.report_after
+        self.engine = Engine(job.endpoint, identity, members, rank, *timeouts, job.spins)
         self._leaders_only = 1 < len(processes) < size
         self.has_slots = (
             1 < size <= MOST_SLOT_RANKS and not self.spans_network and not self._leaders_only
@@ -88,7 +88,7 @@ class Group:
             self._attach_mpi(mpi_comm)
         between_hosts = len(self.on_host) < engine.size
         engine.attach_tcp(between_hosts)
-        engine.leave_uncounted(self.in_process)
+        engine.set_thread_peers(self.in_process)
         engine.open_send_queue(mpi_comm is None or mpi.is_thread_safe())
 
         self.transport = (

@@ -130,7 +130,7 @@ def _settle(group: Group, exiting: bool) -> None:
             )
     else:
         engine.time_out(awaited)
-    if engine.failed and not engine.reported and not engine.was_only_missed():
+    if engine.failed and not engine.reported and not engine.failed_only_after_leaving():
         # A lost rank is no news after a shrink() without it, nor at exit to our launcher.
         lost = {group.members[rank] for rank in engine.lost_ranks()}
         try:

@@ -107,7 +107,7 @@ def run(
             group.engine.fail(error)
         raise
     for group in groups if engine.size > 1 else ():
-        engine.count_in(*group.engine.counters()[1:3])
+        engine.add_byte_counts(*group.engine.counters()[1:3])
     if (cause := root_cause((_blame(error), 0, error) for error in errors)) is not None:
         raise cause
     return results

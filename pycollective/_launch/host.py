@@ -32,7 +32,7 @@ Command = Callable[[int], tuple[Sequence[str], Sequence[int]]]
 class Host(Protocol):
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None: ...
     def send_line(self, rank: int, line: str) -> None:
-        """Writes to the rank's supervisor_link, if the rank runs on this host."""
+        """Writes to the rank's socket to the supervisor, if the rank runs on this host."""
 
     def check(self) -> None:
         """Reports the ranks that have ended."""

@@ -93,8 +93,8 @@ def _run_round(
     in_flight: dict[tuple[int, int], tuple[tuple[int, ...], list[_Term]]] = {}
     for rank, own in enumerate(steps):
         # Receives land while the round's other steps still read their blocks.
-        landing = {block for step in own if step.action == Action.RECEIVE for block in step.blocks}
-        if sum(block in landing for step in own for block in step.blocks) > len(landing):
+        received = {block for step in own if step.action == Action.RECEIVE for block in step.blocks}
+        if sum(block in received for step in own for block in step.blocks) > len(received):
             raise ScheduleError(f"rank {rank} receives into a block that it uses in the same round")
         for step in own:
             if step.action != Action.SEND:

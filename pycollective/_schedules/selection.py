@@ -41,17 +41,17 @@ class Prices(NamedTuple):
     # one port of the switch while another idles.
     congestion: float = 1
 
-    def of(self, algorithm: Algorithm, ranks: int, size: int) -> float:
-        """Seconds for `size` bytes in all."""
+    def of(self, algorithm: Algorithm, ranks: int, nbytes: int) -> float:
+        """Seconds for `nbytes` in all."""
         messages, moved, reduced = map(float, algorithm.cost(ranks))
         if algorithm.pipelined:  # the line fills only once
             blocks = algorithm.pipelined(ranks)
-            passes = max(size / (blocks * slice_bytes(blocks)), 1)
+            passes = max(nbytes / (blocks * slice_bytes(blocks)), 1)
             messages += (passes - 1) * blocks
             moved, reduced = (min(n, 1 + (n - 1) / passes) for n in (moved, reduced))
-        if not algorithm.steady and ranks > 2 and size >= CONGESTING_BYTES * ranks:
+        if not algorithm.fixed_peers and ranks > 2 and nbytes >= CONGESTING_BYTES * ranks:
             moved *= self.congestion
-        return self.alpha * messages + size * (self.beta * moved + self.gamma * reduced)
+        return self.alpha * messages + nbytes * (self.beta * moved + self.gamma * reduced)
 
 
 # From bench/selection.py. They are fixed, since timing at start-up would change a result's bits
@@ -105,14 +105,14 @@ def candidates(collective: str, in_order: bool) -> dict[str, Algorithm]:
 
 
 def cheapest(
-    transport: str, collective: str, ranks: int, size: int, in_order: bool = False
+    transport: str, collective: str, ranks: int, nbytes: int, in_order: bool = False
 ) -> tuple[str, float]:
-    """Returns the best algorithm's name, and its predicted seconds for `size` bytes in all."""
+    """Returns the best algorithm's name, and its predicted seconds for `nbytes` in all."""
     usable = candidates(collective, in_order)
     prices = PRICES[transport]
     if collective in ("gather", "scatter"):  # the root's link is the limit, and never idles
         prices = prices._replace(congestion=1)
-    seconds = {name: prices.of(one, ranks, size) for name, one in usable.items()}
+    seconds = {name: prices.of(one, ranks, nbytes) for name, one in usable.items()}
     return min(seconds.items(), key=lambda item: item[1])
 
 
@@ -125,15 +125,15 @@ class Selector(NamedTuple):
     teams: two_level.Teams = ()  # none unless there are two levels
 
     def schedule(
-        self, collective: str, name: str | None, root: int, size: int, in_order: bool = False
+        self, collective: str, name: str | None, root: int, nbytes: int, in_order: bool = False
     ) -> Schedule:
-        """The schedule for `size` bytes in all, by the named algorithm or else the cheapest."""
+        """The schedule for `nbytes` in all, by the named algorithm or else the cheapest."""
         if name in TABLE:
             return TABLE[name][collective].schedule(self.rank, self.size, root)
         runs = all(team[-1] - team[0] == len(team) - 1 for team in self.teams)
         levels = self.teams and collective in two_level.COLLECTIVES and (runs or not in_order)
         parties = len(self.teams) if levels else self.size
-        best = TABLE[cheapest(self.transport, collective, parties, size, in_order)[0]][collective]
+        best = TABLE[cheapest(self.transport, collective, parties, nbytes, in_order)[0]][collective]
         if levels:
             return two_level.schedule(collective, best, self.teams, self.rank, root)
         return best.schedule(self.rank, self.size, root)

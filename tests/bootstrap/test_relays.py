@@ -7,21 +7,21 @@ from pycollective._bootstrap import relays
 from tests.processes import free_address
 
 
-def test_cards_and_errors_go_down_the_tree(size=8):
+def test_peer_info_and_errors_go_down_the_tree(size=8):
     def rank(world):
-        relays.FANOUT, dealt = 2, []
+        relays.FANOUT, sent = 2, []
         send, reach = relays.RelayedRendezvous._send, relays.RelayedRendezvous._reach_parent
 
         def spy(self, message, ranks):
-            dealt.extend(ranks if "infos" in message else ())
+            sent.extend(ranks if "infos" in message else ())
             send(self, message, ranks)
 
         def join(transport="tcp"):
-            dealt.clear()
+            sent.clear()
             place = {"size": size, "rank": world.rank, "token": "t", "transport": transport}
             with pc.connect(world.broadcast(free_address()), **place) as comm:
                 assert comm.allgather(comm.rank) == list(range(size))
-            return sorted(set(dealt))
+            return sorted(set(sent))
 
         relays.RelayedRendezvous._send = spy
         whole = join()

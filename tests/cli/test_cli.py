@@ -22,7 +22,7 @@ def test_run_passes_arguments_as_they_are_and_whole_lines(tmp_path):
     assert sorted(done.stdout.splitlines()) == ["[0] -n|a b|$HOME;|typed|", "[1] -n|a b|$HOME;||"]
 
 
-def test_run_reports_the_first_failure_and_not_its_echo(tmp_path):
+def test_run_reports_the_first_failure_and_not_a_secondary_one(tmp_path):
     program = """
         comm = pc.init()
         if comm.rank == 2:

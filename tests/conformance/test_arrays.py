@@ -9,7 +9,7 @@ from tests.serial import assert_same, assert_same_bits, check_reductions, fold
 
 INTEGERS = ["i1", "i2", "i4", "i8", "q", "u1", "u2", "u4", "u8"]
 INEXACT = ["f2", ml_dtypes.bfloat16, "f4", "f8", "g", "c8", "c16", "G"]
-# Either side of each size at which a shortcut, a slot or a slice changes.
+# Either side of each size at which the algorithm, a slot or a slice changes.
 LENGTHS = [0, 1, 3, 30, 31, 256, 257, 1023, 2049, 8192, 8193, 16385, 70_001]
 
 

@@ -216,7 +216,7 @@ def compression(comm, lib):
     lib.same(comm.allreduce(x, algorithm="ring"), total)
 
 
-def letters_and_futures(comm, lib):
+def messages_and_futures(comm, lib):
     parts = everyone(comm, (50, 3))
     x, source = lib.make(parts[comm.rank]), (comm.rank - 1) % comm.size
     for value in (x, x.T, {"w": x}):
@@ -263,7 +263,7 @@ CHECKS = [
     containers,
     whole_values,
     compression,
-    letters_and_futures,
+    messages_and_futures,
     refusals,
 ]
 

@@ -59,7 +59,7 @@ def _cost(p: int, reducing: bool) -> Cost:
     return Cost(_length(p), data, data if reducing else 0)
 
 
-_chain = functools.partial(Algorithm, steady=True, pipelined=_blocks)
+_chain = functools.partial(Algorithm, fixed_peers=True, pipelined=_blocks)
 
 COLLECTIVES = {
     "broadcast": _chain(broadcast, lambda p: _cost(p, reducing=False), ordered=True),

@@ -40,12 +40,12 @@ def allreduce(rank: int, size: int, root: int) -> Schedule:
 
 COLLECTIVES = {
     "reduce_scatter": Algorithm(
-        reduce_scatter, lambda p: Cost(p - 1, others(p), others(p)), whole=True, steady=True
+        reduce_scatter, lambda p: Cost(p - 1, others(p), others(p)), whole=True, fixed_peers=True
     ),
     "allgather": Algorithm(
-        allgather, lambda p: Cost(p - 1, others(p)), ordered=True, whole=True, steady=True
+        allgather, lambda p: Cost(p - 1, others(p)), ordered=True, whole=True, fixed_peers=True
     ),
     "allreduce": Algorithm(
-        allreduce, lambda p: Cost(2 * (p - 1), 2 * others(p), others(p)), steady=True
+        allreduce, lambda p: Cost(2 * (p - 1), 2 * others(p), others(p)), fixed_peers=True
     ),
 }

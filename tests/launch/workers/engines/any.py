@@ -51,7 +51,7 @@ def test_the_first_failure_is_raised_with_its_traceback(engine):
         try:
             comm.barrier()
         except pc.PeerError as error:
-            raise ValueError("an echo") from error
+            raise ValueError("a secondary failure") from error
 
     with pytest.raises(OwnError, match="the cause") as caught:
         engine.run(rank, 3)
