@@ -53,6 +53,8 @@ def _check_classes(comm: pc.Communicator, data: Shard, args: argparse.Namespace)
     last_has_classes = guessed and _ends_in_classes(comm, data)
     if text:
         odd = guessed and _seldom_repeat(counts)
+    elif last_has_classes and not _are_numbered(classes):
+        odd = True
     else:
         odd = _seldom_repeat(counts) or (
             _is_histogram(counts) and (last_has_classes or not _are_numbered(classes))

@@ -97,9 +97,14 @@ class Group:
         slowest = "network" if transport == "tcp" and between_hosts else transport
         self.context.selector = self.context.selector._replace(transport=slowest)
 
-    def shared_memory(self, identity: int, size: int) -> contextlib.AbstractContextManager[int]:
+    def shared_memory(
+        self, identity: int, size: int, limit: str = "join_timeout"
+    ) -> contextlib.AbstractContextManager[int]:
+        """Gives the descriptor of a new segment. `limit` names the setting that limits the wait."""
         peers = {rank: self.members[rank] for rank in self.sharing}
-        return shm.shared(self.engine, identity, peers, size, self.waiting_for)
+        return shm.shared(
+            self.engine, identity, peers, size, lambda rank: self.waiting_for(rank, limit)
+        )
 
     def _attach_mpi(self, comm: "MPI.Intracomm") -> None:
         engine, threads = self.engine, self.job.threads
@@ -110,12 +115,12 @@ class Group:
         if threads == 1 and not self._shares_anywhere:
             self._callbacks.native_comm = comm
 
-    def waiting_for(self, rank: int) -> Iterator[None]:
-        """Paces a polling loop, and raises on a fault or when join_timeout runs out."""
-        for _ in ticks(time.monotonic() + self.job.settings.join_timeout):
+    def waiting_for(self, rank: int, limit: str = "join_timeout") -> Iterator[None]:
+        """Paces a polling loop, and raises on a fault or when the setting `limit` runs out."""
+        for _ in ticks(time.monotonic() + getattr(self.job.settings, limit)):
             self.engine.check()
             yield
-        raise CollectiveTimeout(f"rank {rank} had not connected when join_timeout ran out.", [rank])
+        raise CollectiveTimeout(f"rank {rank} had not connected when {limit} ran out.", [rank])
 
     def release(self) -> None:
         """Frees the engine and everything else that the group holds."""

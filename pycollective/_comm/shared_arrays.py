@@ -55,7 +55,7 @@ def allocate(group: Group, spec: SharedArraySpec) -> NDArray[Any]:
     group.children += 1
     identity = derive_identity(group.identity, group.children, "empty")
     stride = -(-spec.size // PAGE_BYTES) * PAGE_BYTES
-    with group.shared_memory(identity, stride * engine.size) as fd:
+    with group.shared_memory(identity, stride * engine.size, "timeout") as fd:
         window = Window(fd, identity, stride * engine.size)
     engine.synchronize()
     return window.part(stride * engine.rank, spec.size).view(spec.dtype).reshape(spec.shape)

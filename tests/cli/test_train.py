@@ -219,7 +219,9 @@ def test_many_classes_are_classified(tmp_path, here, name):
     assert here(*labelled(tmp_path, CLASSES[name]))["classes"] == sorted(set(CLASSES[name]))
 
 
-@pytest.mark.parametrize("first", [QUANTITIES["prices"], RANDOM.poisson(4, 2000)])
+@pytest.mark.parametrize(
+    "first", [QUANTITIES["prices"], RANDOM.poisson(4, 2000), np.arange(2000) % 47 + 18]
+)
 def test_a_label_in_the_last_column_is_asked_for(tmp_path, here, first):
     words = labelled(tmp_path, first, np.arange(len(first)) % 3)
     for model in ([], ["--model", "boosting"]):

@@ -17,6 +17,7 @@ import pycollective as pc
 from pycollective._comm.agreement import Agreement
 from pycollective._comm.group import Group
 from pycollective._comm.recovery import _Recovery
+from pycollective._transports import shm
 from tests.processes import CLI, ROOT, free_address, launcher, run, script, started
 
 
@@ -260,6 +261,16 @@ def test_a_rank_that_is_stopped_during_empty_wakes_to_a_peer_error(victim):
         os.kill(pids[victim], signal.SIGCONT)
 
     pc.run(rank, 2, silence_timeout=0.8)
+
+
+def test_timeout_covers_empty():
+    def rank(comm):
+        if comm.rank == 0:
+            shm._create = lambda size, create=shm._create: time.sleep(3) or create(size)
+        with pytest.raises(pc.CollectiveError, match="rank 0 had not connected when timeout ran"):
+            comm.empty(1_000_000)
+
+    pc.run(rank, 2, timeout=1.5)
 
 
 def test_mpi_cannot_shrink(tmp_path):

@@ -71,6 +71,11 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | numbers.Real | None) else type(value).__name__
 
 
+def _unit(x: Any) -> str:
+    """Returns the unit of an array of quantities, which scikit-learn's conversion drops."""
+    return str(getattr(x, "unit", getattr(x, "units", ""))) if isinstance(x, np.ndarray) else ""
+
+
 def _is_a_rank() -> bool:
     """Whether this process has a communicator that it shares with others."""
     found = (x for x in gc.get_objects() if issubclass(type(x), pc.Communicator))
@@ -182,6 +187,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             "column names with checksum": names is not None
             and zlib.crc32(ascii([*names]).encode()),
             "y.shape[1:]": rows.y.shape[1:],
+            "units of X and y": [_unit(X), _unit(y)],
         }
         require_same(comm, f"{type(self).__name__}.fit", settings)
         if not comm.allreduce(float(rows.weights.sum())):

@@ -168,7 +168,8 @@ def _describe(name: str, step: Any) -> Iterator[Step]:
 def _same(first: Leaf | None, other: Leaf | None, least: float) -> bool:
     """Compares two leaves. Non-integers may differ by rounding, as reordered sums do.
 
-    The tolerance is relative to the greatest value, or to `least` if that is greater.
+    The tolerance is relative to each element of a vector, which often has one for each column, and
+    to the greatest element of each row of a matrix; or to `least`, if that is greater.
     """
     if not (isinstance(first, np.ndarray) and isinstance(other, np.ndarray)):
         return type(first) is type(other) and first == other
@@ -180,8 +181,9 @@ def _same(first: Leaf | None, other: Leaf | None, least: float) -> bool:
     if not inexact:
         return False
     share = max(float(np.finfo(x.dtype).eps) for x in inexact) ** 0.75
-    slack = share * float(np.abs(first[np.isfinite(first)]).max(initial=least))
-    return bool(np.allclose(first, other, rtol=0, atol=slack, equal_nan=True))
+    size = np.where(np.isfinite(first), np.abs(first), 0)
+    size = size.max(axis=-1, keepdims=True) if size.ndim > 1 else size
+    return bool(np.isclose(first, other, 0, share * np.maximum(size, least), equal_nan=True).all())
 
 
 def _difference(first: list[Step], own: list[Step], ranks: str) -> str | None:

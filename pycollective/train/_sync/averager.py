@@ -177,7 +177,7 @@ class ParameterAverager:
         change -= self._agreed
         steps = self._steps if self._samples else 0
         changed = self._changed or bool(steps and on_host(change).any())
-        abandoned = self._params.abandoned() if steps else []
+        abandoned = self._params.abandoned(change) if steps else []
         change *= self._samples
         counts = int(working), steps, int(changed), len(abandoned)
         change, samples, workers, steps, changed_ranks, losses = self._comm.allreduce(

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, ValuesView
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Parameters:
         if hasattr(params, "parameters"):
             raise TypeError("params must be a list of arrays. For a model, pass its parameters().")
         self._params = list(params)
+        self._given: Collection[Any] = params if isinstance(params, list | ValuesView) else ()
         if not self._params:
             raise ValueError("params is empty.")
         for i, param in enumerate(self._params):
@@ -79,9 +80,16 @@ class Parameters:
             and sys.getrefcount(self._params[i]) > OUR_REFERENCES + 1
         ]
 
-    def abandoned(self) -> list[int]:
-        """Returns the tracked arrays that the caller has dropped, as after `w = w - step`."""
-        return [i for i in self._tracked if sys.getrefcount(self._params[i]) <= OUR_REFERENCES]
+    def abandoned(self, change: Any) -> list[int]:
+        """Returns the arrays that are unchanged in the flat `change`, and that the caller has
+        dropped (`w = w - step`) or replaced in what it passed (`p[0] = p[0] - step`)."""
+        if type(self._given) is list and sys.getrefcount(self._given) <= OUR_REFERENCES:
+            self._given = ()  # it was a temporary, and must not keep the arrays alive
+        lost = {i for i in self._tracked if sys.getrefcount(self._params[i]) <= OUR_REFERENCES}
+        if len(self._given) == len(self._params):
+            given = set(map(id, self._given))
+            lost.update(i for i, param in enumerate(self._params) if id(param) not in given)
+        return [i for i in sorted(lost) if not change[self._places[i]].any()]
 
     def zeros(self) -> Any:
         return self._library.zeros(self._places[-1].stop, self._dtype)

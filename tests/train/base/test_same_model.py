@@ -218,3 +218,18 @@ def test_long_labels_are_not_padded(ranks):
     for *_, (matrix, score, peak) in ranks:
         assert (matrix == 5000 * np.eye(3)).all() and score == 1
         assert peak < 5e6  # padded, the labels alone take 20 MB
+
+
+def test_a_huge_column_hides_no_difference_and_units_must_agree():
+    def rank(comm):
+        from astropy import units
+
+        rows = np.column_stack([X[:, 0] + comm.rank, np.full(len(X), 1e10)]).astype(np.float32)
+        with pytest.raises(pc.MismatchError, match="maxabsscaler"):
+            make_pipeline(pre.MaxAbsScaler(), train.Ridge(comm=comm)).fit(rows, Y)
+        with pytest.raises(pc.MismatchError, match="units of X"):
+            train.Ridge(comm=comm).fit(X * (units.km if comm.rank else units.m), Y)
+        return train.Ridge(comm=comm).fit(X * units.m, Y).coef_
+
+    serial = train.Ridge().fit(np.tile(X, (2, 1)), np.tile(Y, 2))
+    np.testing.assert_allclose(pc.run(rank, 2)[0], serial.coef_)

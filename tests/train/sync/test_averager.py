@@ -62,6 +62,27 @@ def never_changes(comm, steps, finish):
         averager.finish()
 
 
+def replaces(comm, params, given, key):
+    averager = train.ParameterAverager(given, comm, every=2)
+    for _ in range(4):
+        params[0] -= 1
+        params[key] = params[key] - 1
+        averager.step()
+
+
+def hands_over(comm):
+    """The arrays are dropped after their last update, and before `finish`."""
+
+    def work():
+        w = np.zeros(2)
+        averager = train.ParameterAverager([w], comm, every=2)
+        w -= 1
+        averager.step()
+        return averager
+
+    return work().finish()
+
+
 def pauses(comm):
     """A warm-up, a rank with no rows, frozen arrays, a view, and an epoch without a change."""
     w, frozen = np.zeros(2), np.ones(2)
@@ -81,6 +102,9 @@ LOOPS = {
     "no rank": lambda comm: rebinds(comm, on=[]),
     "short": lambda comm: never_changes(comm, STEPS[comm.rank], finish=True),
     "endless": lambda comm: never_changes(comm, 1000, finish=False),
+    "list": lambda comm: replaces(comm, p := [np.zeros(1), np.zeros(2)], p, 1),
+    "dict": lambda comm: replaces(comm, p := {0: np.zeros(1), "w": np.zeros(2)}, p.values(), "w"),
+    "hands over": hands_over,
     "pauses": pauses,
 }
 
@@ -128,6 +152,9 @@ def test_a_loop_that_rebinds_its_arrays_raises_on_every_rank(ranks):
         "no rank": -5,
         "short": "ParameterAverager: no step has changed any of params",
         "endless": "ParameterAverager: no step has changed any of params",
+        "list": "ParameterAverager: rank 0 no longer holds params[1]",
+        "dict": "ParameterAverager: rank 0 no longer holds params[1]",
+        "hands over": None,
         "pauses": -1,
     }
     assert [results["rebinding"] for results in ranks] == [expected] * 3
