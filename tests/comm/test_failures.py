@@ -45,8 +45,12 @@ def test_the_job_ends_though_the_others_are_busy_and_the_hook_is_replaced(tmp_pa
     [
         (JOBS[2], "", "sys.exit(3)"),
         (JOBS[2], "from mpi4py import MPI", "raise SystemExit(3)"),
-        (JOBS[2], "from sys import exit", "comm.close(); exit(3)"),
-        (JOBS[2], "", "comm.send(np.ones(3_000_000), 0); sys.exit(3)"),
+        pytest.param(
+            JOBS[2], "from sys import exit", "comm.close(); exit(3)", marks=pytest.mark.heavy
+        ),
+        pytest.param(
+            JOBS[2], "", "comm.send(np.ones(3_000_000), 0); sys.exit(3)", marks=pytest.mark.heavy
+        ),
         pytest.param(
             JOBS[0], "", "comm.broadcast(1, root=1); sys.exit(3)", marks=pytest.mark.heavy
         ),

@@ -50,7 +50,7 @@ def test_survivors_go_on_in_their_old_order(transport, lost):
 
 
 @pytest.mark.parametrize("votes", range(4))
-@pytest.mark.parametrize("told", [0, 2])
+@pytest.mark.parametrize("told", [pytest.param(0, marks=pytest.mark.heavy), 2])
 def test_another_rank_dies_during_shrink(votes, told):
     """It dies at each of its votes: before it, or when it has sent it to some of the others."""
 
@@ -98,7 +98,7 @@ def test_a_rank_that_raises_as_soon_as_its_shrink_returns(attempt):
     assert pc.run(rank, 5) == [None, *[(4, [1, 2, 3])] * 3, None]
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("transport", ["shm", pytest.param("tcp", marks=pytest.mark.heavy)])
 def test_a_hundred_mismatches_lose_no_rank_and_no_descriptor(transport):
     def rank(comm):
         descriptors = []
@@ -113,7 +113,7 @@ def test_a_hundred_mismatches_lose_no_rank_and_no_descriptor(transport):
     assert pc.run(rank, 3, transport=transport) == [[0, 1, 2]] * 3
 
 
-@pytest.mark.parametrize("paused", [False, True])
+@pytest.mark.parametrize("paused", [False, pytest.param(True, marks=pytest.mark.heavy)])
 def test_the_last_of_eight_goes_on_with_no_launcher_to_tell_it(tmp_path, paused):
     program = f"""
         comm = pc.init()

@@ -149,6 +149,7 @@ def test_a_death_on_another_host_counts_only_with_a_witness(
     assert set(texts) == {expected + "\n"}
 
 
+@pytest.mark.heavy
 def test_a_refused_data_connection_is_an_error_and_parts_the_ranks(machines, tmp_path):
     program = """
         comm = pc.init()
@@ -262,6 +263,7 @@ def test_our_launcher_is_a_witness(over_ssh, machines, tmp_path):
         assert job.communicate(timeout=60)[0] == "[1] [1] quickly\n" and job.returncode == 0
 
 
+@pytest.mark.heavy
 def test_our_launcher_lets_one_side_of_a_firewall_go_on(over_ssh, machines, tmp_path):
     """It reaches both, and must not tell rank 1 that rank 0 has ended, having gone on alone."""
     _, b, c = machines
