@@ -5,10 +5,13 @@ The L2 penalty shrinks one common factor and not every weight, so a step costs o
 entries. Rescaled columns each have a penalty of their own, which is applied lazily: when a row next
 uses a weight, it shrinks for all the steps since. The L1 penalty is the cumulative one of Tsuruoka,
 Tsujii and Ananiadou (2009).
+
+Rescaled rows may have heavy tails, so a step on one stops soon after its loss flattens, as in
+implicit SGD (Toulis and Airoldi, 2017).
 """
 
 from cython cimport floating
-from libc.math cimport exp
+from libc.math cimport exp, log1p
 from libc.stdint cimport int32_t, int64_t
 
 import numpy as np
@@ -19,6 +22,13 @@ cdef inline double slope_at(double margin, bint hinge) noexcept nogil:
     if hinge:
         return margin <= 1
     return 1 / (1 + exp(margin))
+
+
+cdef inline double step_fraction(double margin, double gain, bint hinge) noexcept nogil:
+    """The part to take of a step that would add `gain` to a row's margin. A step may pass well
+    beyond the hinge: stopping typical rows at it would bias the fit."""
+    cdef double most = max(-margin, 0) + (8 if hinge else log1p(gain))
+    return most / gain if gain > most else 1
 
 
 cdef inline void truncate(double* w, double* paid, double owed, double scale) noexcept nogil:
@@ -53,7 +63,7 @@ def descend(
     that each weight has had, and last the total that is due. The penalties are on `coef` times
     `units`, unless that is None."""
     cdef Py_ssize_t width = coef.shape[0] - 1, step, row, start, count, i, j
-    cdef double scale = 1, elapsed = 0, score, sign, change, rate, owed
+    cdef double scale = 1, elapsed = 0, score, sign, margin, change, square, rate, owed
     cdef bint dense = indices is None, alike = units is None
     cdef double[::1] shrunk = np.zeros(0 if alike else width)  # `elapsed` at its last shrinking
     with nogil:
@@ -71,8 +81,14 @@ def descend(
             for i in range(count):
                 score += values[start + i] * coef[i if dense else indices[start + i]]
             sign = 1 if classes[row] == positive else -1
-            change = slope_at(sign * (scale * score + coef[width]), hinge)
-            change *= sign * rate * weights[row]
+            margin = sign * (scale * score + coef[width])
+            change = slope_at(margin, hinge) * (rate * weights[row])
+            if not alike and change != 0:
+                square = intercept_rate
+                for i in range(count):
+                    square += <double>values[start + i] * values[start + i]
+                change *= step_fraction(margin, change * square, hinge)
+            change *= sign
             if alike:
                 scale *= max(1 - rate * l2, 0)
             if scale < 1e-9:

@@ -1,6 +1,6 @@
 """The mean and spread of each column over all ranks' rows, with and without outliers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,10 +116,21 @@ class Columns(NamedTuple):
         squares = np.maximum(self.squares(centres), 1e-14 * self.squares(0))
         return np.where(squares > 0, np.sqrt(_ratio(squares, self.present)), 1)
 
-    def trimmed(self, comm: pc.Communicator, X: Matrix, weights: Floats) -> "Columns":
+    def is_far_wider(self, inner: "Columns") -> NDArray[np.bool_]:
+        """Which columns owe most of their spread to the cells that `inner` leaves out."""
+        return NARROWER * inner.deviations < self.deviations
+
+    def trimmed(
+        self,
+        comm: pc.Communicator,
+        X: Matrix,
+        weights: Floats,
+        should_trim: Callable[["Columns", "Columns"], NDArray[np.bool_]] = is_far_wider,
+    ) -> "Columns":
         """Returns the statistics without outliers, or `self` if there are none. Collective.
 
         In a column that is not `filled`, zeros are never outliers and do not make other cells so.
+        `should_trim` picks columns, given their statistics with and without the outermost cells.
         """
         columns = self
         while True:
@@ -129,7 +140,7 @@ class Columns(NamedTuple):
             reach += 1e-12 * np.abs(middle)
             inner = Columns.of(comm, X, weights, np.array([middle - reach, middle + reach]))
             inner.zeros[self.filled & (np.abs(middle) > reach)] = 0
-            narrower = (inner.deviations > 0) & (NARROWER * inner.deviations < columns.deviations)
+            narrower = (inner.deviations > 0) & should_trim(columns, inner)
             if not narrower.any():
                 return columns
             columns = Columns(*np.where(narrower, inner, columns))

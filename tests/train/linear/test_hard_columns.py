@@ -185,6 +185,42 @@ def test_sgd_learns_from_columns_with_outliers(form, intercept):
     assert model.coef_.dtype == np.float32 and model.intercept_.any() == intercept
 
 
+def uneven_columns():
+    """Each case's rows, labels and least accuracy on the half that is held out."""
+    random = np.random.default_rng(0)
+    z, u = random.normal(size=(4000, 5)), random.random((4000, 1))
+    cases = {
+        f"{share:.0%} are {code}": (np.where(u < [share, 0, 0, 0, 0], code, z), z[:, 1] > -1, 0.985)
+        for share in (0.02, 0.1, 0.3)
+        for code in (-999, 99999)
+    }
+    cases["log-normal"] = np.exp(2.5 * z), z[:, 0] > z[:, 1], 0.95
+    noise = 0.05 * random.normal(size=(4000, 300))
+    cases["tiny noise"] = np.column_stack([3 * z[:, :2], noise]), z[:, 0] > -z[:, 1], 0.99
+    return cases
+
+
+UNEVEN = uneven_columns()
+
+
+@pytest.mark.parametrize("loss", ["hinge", "log_loss"])
+@pytest.mark.parametrize("name", UNEVEN)
+def test_sgd_fits_missing_codes_long_tails_and_tiny_columns(name, loss):
+    x, y, least = UNEVEN[name]
+    model = train.SGDClassifier(loss, random_state=0).fit(x[::2], y[::2])
+    assert model.score(x[1::2], y[1::2]) > least
+
+
+def test_sgd_on_sparse_counts_comes_near_the_optimums_accuracy():
+    random = np.random.default_rng(0)
+    x = scipy.sparse.random(4000, 3000, 0.005, "csr", random_state=random)
+    x.data[:] = random.zipf(2, x.nnz).clip(1, 300)
+    y = x @ random.normal(size=3000) > 0
+    models = train.SGDClassifier("log_loss", random_state=0), train.LogisticRegression()
+    found, best = (model.fit(x[::2], y[::2]).score(x[1::2], y[1::2]) for model in models)
+    assert found > best - 0.03
+
+
 @pytest.mark.parametrize(
     "sync", ["average", *(pytest.param(m, marks=pytest.mark.heavy) for m in ("async", "stale"))]
 )
