@@ -216,7 +216,8 @@ def test_sgd_on_sparse_counts_comes_near_the_optimums_accuracy():
     x = scipy.sparse.random(4000, 3000, 0.005, "csr", random_state=random)
     x.data[:] = random.zipf(2, x.nnz).clip(1, 300)
     y = x @ random.normal(size=3000) > 0
-    models = train.SGDClassifier("log_loss", random_state=0), train.LogisticRegression()
+    peer = linear_model.LogisticRegression(solver="newton-cg")
+    models = train.SGDClassifier("log_loss", random_state=0), peer
     found, best = (model.fit(x[::2], y[::2]).score(x[1::2], y[1::2]) for model in models)
     assert found > best - 0.03
 
