@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from tests.mpi.accelerated.oracle import bare, comm, last, rank, same, size, taking
+from tests.accelerate.accelerated.oracle import bare, comm, last, rank, same, size, taking
 
 
 class Term(str):

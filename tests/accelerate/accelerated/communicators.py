@@ -13,7 +13,7 @@ from mpi4py.util import pkl5
 
 import pycollective as pc
 from pycollective.mpi import _joining, accelerate
-from tests.mpi.accelerated.oracle import bare, comm, last, rank, size, taking
+from tests.accelerate.accelerated.oracle import bare, comm, last, rank, size, taking
 
 
 @pytest.fixture(autouse=True)

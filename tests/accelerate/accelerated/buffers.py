@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 from pycollective.mpi import _memory
-from tests.mpi.accelerated.oracle import bare, comm, last, rank, same, size, taking, values
+from tests.accelerate.accelerated.oracle import bare, comm, last, rank, same, size, taking, values
 
 LENGTHS = [0, 1, 5, 6, 3000, 70_000]  # inline in a header, just past one, in slots, across memories
 INTEGER_OPS = [MPI.SUM, MPI.PROD, MPI.MIN, MPI.MAX, MPI.BAND, MPI.BOR, MPI.BXOR]

@@ -9,13 +9,13 @@ from importlib.metadata import version
 import pytest
 
 from tests import hosts
-from tests.mpi.mpis import MPICH, PIP, install_open_mpi
+from tests.accelerate.mpis import MPICH, PIP, install_open_mpi
 from tests.processes import MPIRUN, ROOT, run, script
 from tests.test_conformance import PYTEST, assert_passed
 from tests.test_examples import blocks
 
 heavy = pytest.mark.heavy
-CASES = ROOT / "tests" / "mpi" / "accelerated"
+CASES = ROOT / "tests" / "accelerate" / "accelerated"
 START = """
         from mpi4py import MPI
         import pycollective.mpi
