@@ -9,7 +9,10 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 demo: install
 	$(VENV)/bin/mpirun -np $(RANKS) $(VENV)/bin/python examples/train.py $(DATA)
 
+# The tests start hundreds of processes, which would each compile the package where Python may not
+# cache bytecode by itself.
 test: install
+	$(VENV)/bin/python -m compileall -q pycollective tests
 	$(VENV)/bin/python -m pytest -m 'not heavy'
 
 # The long tests too, and those with PyTorch, Spark (which needs Java), Ray, Dask and Open MPI.

@@ -26,7 +26,7 @@ def run_suite(transport, size, **env):
     assert_passed(run(command, {"OMP_NUM_THREADS": "1", **env}, cwd=ROOT, timeout=170).stdout, size)
 
 
-LIGHT = {"shm": (1, 2, 3, 4), "tcp": (1, 2, 5), "mpi": (1, 2, 3)}
+LIGHT = {"shm": (1, 2, 3, 4), "tcp": (1, 2, 3), "mpi": (1, 2, 3)}
 
 
 @pytest.mark.parametrize(

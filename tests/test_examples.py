@@ -33,6 +33,7 @@ def test_the_main_job(size, transport):
     )
 
 
+@pytest.mark.heavy
 def test_the_main_job_on_digits():
     X, y = load_digits(return_X_y=True)
     model = LogisticRegression(tol=1e-10, max_iter=5000).fit(X / 16, y)

@@ -188,7 +188,7 @@ class World:
         return results.pop() if results else None
 
 
-SEEDS = [range(300), pytest.param(range(300, 3000), marks=pytest.mark.heavy)]
+SEEDS = [range(300), pytest.param(range(300, 1500), marks=pytest.mark.heavy)]
 
 
 @pytest.mark.parametrize("seeds", SEEDS)

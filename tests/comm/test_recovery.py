@@ -143,6 +143,7 @@ def test_the_last_of_eight_goes_on_with_no_launcher_to_tell_it(tmp_path, paused)
         assert ranks[6].communicate(timeout=60) == ("1\n", "")
 
 
+@pytest.mark.heavy
 def test_a_rank_that_raises_is_lost_and_a_busy_one_is_waited_for():
     def rank(comm):
         if comm.rank == 0:

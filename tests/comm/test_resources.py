@@ -43,6 +43,7 @@ def test_an_allreduce_in_place_needs_little_memory(transport):
 
 
 @pytest.mark.parametrize(("name", "transport"), [("run", "shm"), ("run", "tcp"), ("mpirun", "mpi")])
+@pytest.mark.heavy
 def test_over_2_gib(tmp_path, name, transport):
     program = """
         comm = pc.init()

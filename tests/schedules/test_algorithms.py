@@ -35,6 +35,7 @@ def test_every_size_to_64(name, collective):
 
 
 @pytest.mark.parametrize(("name", "collective"), ALL)
+@pytest.mark.heavy
 def test_large_sizes(name, collective):
     linear = name in ("binomial", "recursive_doubling") and collective in (
         "allreduce",

@@ -160,6 +160,7 @@ def test_a_pipeline_with_defaults_gives_the_optimum(steps):
     np.testing.assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=1e-3)
 
 
+@pytest.mark.heavy
 def test_a9a_reaches_its_references_on_four_ranks():
     path = processes.shared_data("a9a")
 
