@@ -17,6 +17,17 @@ typedef struct {
     char text[];
 } watchdog;
 
+/* MPI_Abort cannot be called during MPI_Init or MPI_Finalize, and exiting is not enough: MPICH's launcher
+ * leaves the other ranks running if it reaps a rank before it sees the rank's socket close. So this sends
+ * the launcher what MPI_Abort would, in the PMI-1 wire protocol. */
+void pc_abort_mpi_job(int status) {
+    const char *launcher = getenv("PMI_FD");
+    char command[64];
+    int size = snprintf(command, sizeof command, "cmd=abort exitcode=%d\n", status);
+    if (launcher) send(atoi(launcher), command, (size_t)size, MSG_NOSIGNAL);
+    _exit(status);
+}
+
 static void *watch(void *argument) {
     watchdog *timer = argument;
     struct pollfd cancel = {timer->pipe[0], POLLIN, 0};
@@ -24,7 +35,7 @@ static void *watch(void *argument) {
         poll(&cancel, 1, (int)ceil(fmin(left, 3600) * 1e3));
     if (!cancel.revents) {
         dprintf(STDERR_FILENO, "%s", timer->text);
-        if (timer->status) _exit(timer->status);
+        if (timer->status) pc_abort_mpi_job(timer->status);
     }
     close(timer->pipe[0]);
     free(timer);

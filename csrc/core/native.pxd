@@ -85,6 +85,7 @@ cdef extern from "control/membership.h" nogil:
     pc_vote *pc_vote_receive(pc_monitor *monitor)
 
 cdef extern from "base/watchdog.h" nogil:
+    void pc_abort_mpi_job(int status)
     int pc_watchdog_start(double seconds, const char *text, int status)
 
 cdef extern from "control/wait.h" nogil:

@@ -54,15 +54,16 @@ cdef void exit_with_failure() noexcept nogil:
     fflush(NULL)
     if exit_finalize and pc_watchdog_start(exit_seconds, "", failure_status) >= 0:
         exit_finalize()
-    else:
+    elif exit_seconds:
         sleep(exit_seconds)
+        pc_abort_mpi_job(failure_status)
     _exit(failure_status)
 
 
 def fail_at_exit(int status, unsigned seconds, uintptr_t finalize):
-    """Makes the process end with `status`, `seconds` after Python's clean-up; or sooner if the
-    function at `finalize`, which is MPI_Finalize or 0, returns. mpi4py's own call of it, which would
-    wait for ranks that may never come, is skipped."""
+    """Makes the process end with `status`. If `seconds` is not 0, it aborts its MPI job that long after
+    Python's clean-up, unless the function at `finalize`, which is MPI_Finalize or 0, has returned by then.
+    mpi4py's own call of it, which would wait for ranks that may never come, is skipped."""
     global failure_status, exit_seconds, exit_finalize
     failure_status, exit_seconds, exit_finalize = status, seconds, <int (*)() noexcept nogil>finalize
     Py_AtExit(<void (*)() noexcept>exit_with_failure)

@@ -68,7 +68,7 @@ def test_a_failing_exit_status_ends_the_job_though_the_others_are_busy(
         file.write("kept")
         {leave}
     """
-    assert run_job(tmp_path, job, program, size=2).returncode
+    assert run_job(tmp_path, job, program, size=2).returncode == 3
     assert (tmp_path / "unclosed").read_text() == "kept"
 
 
@@ -98,7 +98,7 @@ def test_the_exit_status_of_a_main_function_ends_the_job(tmp_path):
         "    return 3 if pc.init().rank else time.sleep(1000)\n"
         "sys.exit(main())\n"
     )
-    assert run([*launcher("mpirun", 2), path], check=False).returncode
+    assert run([*launcher("mpirun", 2), path], check=False).returncode == 3
 
 
 def test_a_rank_that_exits_after_its_own_bad_argument_lets_the_others_raise(tmp_path):
