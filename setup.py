@@ -52,7 +52,7 @@ def extension(name: str, sources: list[str], *flags: str) -> Extension:
     )
 
 
-C_LAYERS = ("base", "control", "transports", "shm", "engine")
+C_LAYERS = ("base", "control", "transports", "shm", "engine", "messages")
 c_sources = sorted(path for layer in C_LAYERS for path in glob(f"csrc/{layer}/*.c"))
 extensions = [
     extension("_core.compiled", ["csrc/core/core.pyx", *c_sources]),

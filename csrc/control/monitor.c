@@ -342,7 +342,8 @@ int pc_monitor_who_left(pc_monitor *monitor, uint64_t call, int rank) {
     pthread_mutex_lock(&pc_lock);
     pc_member *member = &monitor->members[rank];
     /* A member that leaves tells every rank to which it has sent anything over a network. */
-    if (member->left ? !call && member->p2p_promised <= member->p2p_received : is_gone(monitor, rank))
+    if (member->left ? !call && member->p2p_promised <= member->p2p_received + member->p2p_offered
+                     : is_gone(monitor, rank))
         left_early = rank;
     for (int other = monitor->size - 1; other >= 0; other--)
         if (monitor->members[other].left && monitor->members[other].entered < call) left_early = other;

@@ -34,6 +34,7 @@ typedef struct {
      * thread that closes the communicator, may read them meanwhile. */
     _Atomic bool exchanged; /* collective data has gone to or from it */
     _Atomic uint64_t p2p_sent, p2p_received;
+    _Atomic uint64_t p2p_offered; /* messages that it has offered, and that no receive has matched */
     /* What its frames have told us. These are written under pc_lock. */
     bool heard;        /* a status has come since pc_monitor_survey asked */
     bool left;         /* it has called pc_monitor_leave */
@@ -117,7 +118,8 @@ void pc_monitor_survey(pc_monitor *monitor);
 void pc_monitor_probe(pc_monitor *monitor, int rank);
 
 /* For a wait on `rank` in `call`: returns a member that has left without making that call, or else -1.
- * For a recv, `call` is 0, and it returns `rank` if that has left and all its messages have been received. */
+ * For a recv, `call` is 0, and it returns `rank` if that has left and all its messages have been received
+ * or offered. */
 int pc_monitor_who_left(pc_monitor *monitor, uint64_t call, int rank);
 bool pc_monitor_has_left(pc_monitor *monitor, int rank);
 

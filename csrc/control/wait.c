@@ -10,7 +10,7 @@
 /* A fault often belongs to a later call than ours, which may still finish. */
 #define FINISHING_SECONDS 0.1
 
-bool pc_yield(pc_waiter *w, bool briefly) {
+static double start_clock(pc_waiter *w) {
     double now = pc_now();
     if (w->polls == w->spins + 1) {
         w->since = w->next_idle = now;
@@ -19,6 +19,16 @@ bool pc_yield(pc_waiter *w, bool briefly) {
         w->reported = false;
     }
     w->polls = w->spins + 1; /* so that it cannot wrap */
+    return now;
+}
+
+void pc_start_sleeping(pc_waiter *w) {
+    w->polls = (unsigned)pc_max(w->polls, w->spins) + 1;
+    start_clock(w);
+}
+
+bool pc_yield(pc_waiter *w, bool briefly) {
+    double now = start_clock(w);
     if (w->never_sleeps) return false;
     if (now - w->since > (briefly ? BRIEF_YIELD_SECONDS : YIELD_SECONDS)) return false;
     sched_yield();
@@ -42,7 +52,8 @@ static void check_peers(pc_waiter *w, const int *peers, int count, double now) {
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count) {
     double now = pc_now(), waited = now - w->since;
     bool stop = false;
-    if (waited > FIRST_PROBE_SECONDS) check_peers(w, peers, peer_count, now);
+    /* The matcher checks the peers of messages itself. */
+    if (w->call && waited > FIRST_PROBE_SECONDS) check_peers(w, peers, peer_count, now);
     if (w->call_waited + waited > w->timeout && !pc_monitor_failed(w->monitor))
         pc_monitor_time_out(w->monitor, w->call, peers[0]);
     if (w->idle && (w->idles_often || now > w->next_idle + IDLE_SECONDS)) {

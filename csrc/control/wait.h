@@ -56,12 +56,17 @@ static inline void pc_wait_for_call(pc_waiter *w, pc_signature *signature) {
 /* Yields the core. Returns false instead once it is time to sleep. */
 bool pc_yield(pc_waiter *w, bool briefly);
 
+/* For a wait that sleeps at once, in place of pc_spin. */
+void pc_start_sleeping(pc_waiter *w);
+
+static inline void pc_release_gil(pc_waiter *w) {
+    w->release_gil(w);
+    w->release_gil = NULL;
+}
+
 /* Spins once, or yields. Returns false once it is time to sleep. */
 static inline bool pc_spin(pc_waiter *w) {
-    if (w->release_gil && w->polls >= pc_min(w->spins, 48)) {
-        w->release_gil(w);
-        w->release_gil = NULL;
-    }
+    if (w->release_gil && w->polls >= pc_min(w->spins, 48)) pc_release_gil(w);
     if (++w->polls > w->spins) return pc_yield(w, w->in_background);
     pc_relax();
     return true;

@@ -3,6 +3,7 @@
 
 cdef dict OP_CODES = {name: code for code, name in enumerate(_codes.OPS) if code}
 cdef object SUM_NAME = "sum"
+cdef object TAGS = 1 << 64
 cdef object DEVICE_HEADER = DeviceHeader
 
 
@@ -20,7 +21,7 @@ cdef class BaseCommunicator:
     """The number of ranks in the communicator."""
 
     def __init__(self, Engine engine not None):
-        self._engine, self.point_to_point = engine, PointToPoint(engine)
+        self._engine, self.point_to_point = engine, engine.point_to_point
         self.rank, self.size = engine.rank, engine.size
         self.is_on_device = engine.callbacks.is_on_device
 
@@ -100,28 +101,64 @@ cdef class BaseCommunicator:
         cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
         barrier(self._engine, &call)
 
+    cdef inline bint is_plain_message(self, rank, tag, out) except -1:
+        """Can a message's arguments do without Python's checks?"""
+        return (type(rank) is int and 0 <= rank < self.size and (tag is 0 or type(tag) is int and 0 <= tag < TAGS)
+                and (out is None or plain_code(out, NPY_ARRAY_CARRAY) >= 0))
+
     def send(self, x, dest, *, tag=0):
-        if not (type(dest) is int and 0 <= dest < self.size and tag is 0):
+        if not self.is_plain_message(dest, tag, None):
             dest, tag, _ = self._engine.callbacks.check_message("dest", dest, tag, None)
         if self._engine.submit_queue is not None:
             self._engine.submit_queue.wait(but_receives=True)
         self.point_to_point.send(x, dest, tag)
 
     def recv(self, source, *, tag=0, out=None):
+        cdef pc_transfer transfer
         view = out
-        if not (type(source) is int and 0 <= source < self.size and tag is 0
-                and (out is None or plain_code(out, NPY_ARRAY_CARRAY) >= 0)):
+        if not self.is_plain_message(source, tag, out):
             source, tag, view = self._engine.callbacks.check_message("source", source, tag, out)
         self.catch_up()
-        value = self.point_to_point.recv(source, tag, view)
+        value = self.point_to_point.recv(&transfer, source, tag, view)
         return value if view is out else out
 
-    def _point_to_point(self):
-        """Returns a send and recv that neither wait for submitted calls nor check arguments."""
-        return self.point_to_point
+    def recv_any(self, *, tag=None, out=None):
+        cdef pc_transfer transfer
+        view = out
+        if not self.is_plain_message(0, 0 if tag is None else tag, out):
+            _, number, view = self._engine.callbacks.check_message("source", 0, 0 if tag is None else tag, out)
+            tag = None if tag is None else number
+        self.catch_up()
+        value = self.point_to_point.recv(&transfer, PC_ANY_SOURCE, tag, view)
+        return tuple.__new__(Message, (value if view is out else out, transfer.peer, transfer.tag))
+
+    def sendrecv(self, x, dest, source, *, tag=0, out=None):
+        cdef int to = -1, origin = -1
+        view = out
+        if not self.is_plain_message(0 if source is None else source, tag, out):
+            origin, tag, view = self._engine.callbacks.check_message(
+                "source", 0 if source is None else source, tag, out)
+            source = None if source is None else origin
+        if dest is not None:
+            to = dest if self.is_plain_message(dest, 0, None) else self._engine.callbacks.check_message(
+                "dest", dest, 0, None)[0]
+        self.catch_up()
+        value = self.point_to_point.sendrecv(x, to, -1 if source is None else source, tag, view)
+        return value if view is out or source is None else out
+
+    def isend(self, x, dest, *, tag=0):
+        if not self.is_plain_message(dest, tag, None):
+            dest, tag, _ = self._engine.callbacks.check_message("dest", dest, tag, None)
+        return self.point_to_point.isend(self, x, dest, tag)
+
+    def irecv(self, source, *, tag=0, out=None):
+        view = out
+        if not self.is_plain_message(source, tag, out):
+            source, tag, view = self._engine.callbacks.check_message("source", source, tag, out)
+        return self.point_to_point.irecv(self, source, tag, view, out)
 
     def probe(self, *, tag=0, timeout=0):
-        if tag is not 0:
+        if not self.is_plain_message(0, tag, None):
             _, tag, _ = self._engine.callbacks.check_message("source", 0, tag, None)
         if not isinstance(timeout, (int, float, np.integer, np.floating)):
             raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}. "

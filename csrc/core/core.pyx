@@ -24,7 +24,7 @@ import threading
 import numpy as np
 
 from pycollective._core import codes as _codes
-from pycollective._core.callbacks import DeviceHeader, FaultRecord, Refusal, SignedCall
+from pycollective._core.callbacks import DeviceHeader, FaultRecord, Message, Refusal, SignedCall
 from pycollective._errors import MismatchError
 
 cnp.import_array()
@@ -44,4 +44,5 @@ include "reductions.pxi"
 include "requests.pxi"
 include "blocks.pxi"
 include "messages.pxi"
+include "message_requests.pxi"
 include "communicator.pxi"

@@ -47,7 +47,8 @@ cdef class Engine:
     cdef pc_worker *worker
     cdef int requests  # handed to the worker, and not yet collected
 
-    cdef pc_send_queue *send_queue
+    cdef readonly PointToPoint point_to_point
+    cdef object request_type
     cdef pc_transport *fifos
     cdef pc_transport *tcp
     cdef MpiTransport mpi
@@ -124,10 +125,10 @@ cdef class Engine:
         for peer in peers:
             self.monitor.members[<int>peer].uncounted = True
 
-    def open_send_queue(self, bint threaded):
-        self.send_queue = pc_send_queue_open(self.monitor, self.executor.transports, threaded)
-        if not self.send_queue:
-            raise MemoryError
+    def open_messages(self, type request_type not None, bint may_use_mpi):
+        """It comes after the transports. `request_type` is the class of the futures."""
+        assert issubclass(request_type, MessageRequest)
+        self.request_type, self.point_to_point = request_type, PointToPoint(self, may_use_mpi)
 
     def greet(self):
         """Connects the control plane to the neighbouring ranks. Poll it until it returns True."""
@@ -157,7 +158,11 @@ cdef class Engine:
         if fault.kind == PC_STOPPED:  # a thread ends quietly on SystemExit
             raise ValueError("This communicator is closed.") if threading.main_thread().is_alive() else SystemExit
         self.mark_reported()
-        raise self.callbacks.explain(FaultRecord(
+        raise self.explain_fault()
+
+    cdef object explain_fault(self):
+        cdef pc_fault *fault = &self.monitor.fault
+        return self.callbacks.explain(FaultRecord(
             _codes.Fault(fault.kind), fault.cause, fault.text.decode(errors="replace"), fault.call, fault.reporter,
             [fault.ranks[i] for i in range(fault.rank_count)],
             [read_signature(&fault.calls[0]), read_signature(&fault.calls[1])]))
@@ -317,13 +322,7 @@ cdef class Engine:
 
     def pump(self):
         """Moves queued messages on. Returns a rank that has yet to get one, else -1."""
-        cdef int awaited = -1
-        if self.send_queue:
-            self.users += 1
-            with nogil:
-                awaited = pc_send_queue_pump(self.send_queue)
-            self.users -= 1
-        return awaited
+        return -1 if self.point_to_point is None or not self.monitor else self.point_to_point.flush()
 
     def leave(self):
         """Tells the other ranks that we are closing. Poll it: it returns one that has yet to confirm our last
@@ -346,11 +345,8 @@ cdef class Engine:
         if self.worker:
             pc_worker_close(self.worker)
             self.worker = NULL
-        cdef pc_send_queue *send_queue = self.send_queue
-        self.send_queue = NULL
-        if send_queue:
-            with nogil:
-                pc_send_queue_close(send_queue)
+        if self.point_to_point:
+            self.point_to_point.release()
         if self.fifos:
             self.fifos.close(self.fifos)
         if self.tcp:

@@ -50,7 +50,7 @@ cdef extern from "control/monitor.h" nogil:
         pc_signature calls[2]
         char *text
     ctypedef struct pc_member:
-        uint64_t p2p_sent, p2p_received, entered, completed
+        uint64_t entered, completed
         flag uncounted
     ctypedef struct pc_monitor:
         uint64_t id
@@ -69,8 +69,6 @@ cdef extern from "control/monitor.h" nogil:
     void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited)
     void pc_monitor_stop(pc_monitor *monitor)
     void pc_monitor_survey(pc_monitor *monitor)
-    void pc_monitor_probe(pc_monitor *monitor, int rank)
-    int pc_monitor_who_left(pc_monitor *monitor, uint64_t call, int rank)
     pc_signature *pc_monitor_record(pc_monitor *monitor, uint64_t call)
     int pc_monitor_leave(pc_monitor *monitor)
 
@@ -142,7 +140,6 @@ cdef extern from "transports/transport.h" nogil:
     ctypedef struct pc_transport:
         void (*move)(pc_transport *transport, pc_message *m) noexcept nogil
         void (*close)(pc_transport *transport) noexcept nogil
-        size_t (*arrived)(pc_transport *transport, int peer) noexcept nogil
         void (*abandon)(pc_transport *transport, pc_message *m) noexcept nogil
     void pc_message_start(pc_message *m, int peer, int channel, flag sending, uint64_t history_hash,
                           iovec *spans, int span_count)
@@ -164,17 +161,30 @@ cdef extern from "engine/executor.h" nogil:
     int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count)
     int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task)
 
-cdef extern from "engine/send_queue.h" nogil:
-    ctypedef struct pc_send_queue
-    pc_send_queue *pc_send_queue_open(pc_monitor *monitor, pc_transport **transports, flag threaded)
-    void pc_send_queue_close(pc_send_queue *queue)
-    int pc_send_queue_post(pc_send_queue *queue, int peer, const void *data, size_t size)
-    size_t pc_send_queue_pending(pc_send_queue *queue)
-    int pc_send_queue_pump(pc_send_queue *queue)
-
-cdef extern from "engine/probe.h" nogil:
-    enum: PC_NO_MESSAGE, PC_GAVE_UP
-    int pc_probe_wait(pc_transport **transports, pc_waiter *w, int first, double seconds)
+cdef extern from "messages/matcher.h" nogil:
+    enum: PC_DESCRIPTION_BYTES, PC_ANY_SOURCE
+    enum: PC_IN_FLIGHT, PC_DELIVERED, PC_CANCELLED, PC_PEER_LEFT, PC_ABORTED
+    ctypedef struct pc_transfer:
+        char description[PC_DESCRIPTION_BYTES]
+        char *data
+        size_t size
+        uint64_t tag
+        int peer
+        flag sending, any_tag, peeks, outlasts_peers, waits
+        int state
+        char *buffer
+    ctypedef struct pc_matcher
+    pc_matcher *pc_matcher_open(pc_monitor *monitor, pc_transport **transports,
+                                flag (*fits)(const void *message, const void *receive) noexcept nogil)
+    void pc_matcher_close(pc_matcher *matcher)
+    flag pc_matcher_post(pc_matcher *matcher, pc_transfer *t, void *owner)
+    void *pc_matcher_collect(pc_matcher *matcher)
+    void pc_matcher_send(pc_matcher *matcher, const pc_waiter *w, pc_transfer *t)
+    flag pc_matcher_cancel(pc_matcher *matcher, pc_transfer *t)
+    void pc_matcher_put_back(pc_matcher *matcher, pc_transfer *t)
+    int pc_matcher_wait(pc_matcher *matcher, pc_waiter *w, pc_transfer *t, flag or_any_kept, double seconds)
+    int pc_matcher_flush(pc_matcher *matcher)
+    void pc_matcher_abort(pc_matcher *matcher)
 
 cdef extern from "transports/tcp.h" nogil:
     pc_transport *pc_tcp_open(pc_monitor *monitor, flag loopback)

@@ -20,6 +20,7 @@ typedef struct {
     pc_transport transport;
     char *memory;
     size_t capacity;
+    pc_copy_tuner tuners[2]; /* by channel, since each has a thread of its own */
     int local_rank, local_size, local_ranks[];
 } fifos;
 
@@ -43,11 +44,12 @@ static fifo *fifo_for(const fifos *all, const pc_message *m) {
     return (fifo *)(all->memory + index * (sizeof(fifo) + all->capacity));
 }
 
-static void copy(fifo *ring, size_t capacity, pc_message *m, uint64_t position, size_t size) {
+static void copy(fifos *all, fifo *ring, pc_message *m, uint64_t position, size_t size) {
+    size_t capacity = all->capacity;
     while (size) {
         size_t at = position & (capacity - 1);
         size_t part = pc_min(pc_min(size, m->spans->iov_len), capacity - at);
-        if (m->sending) pc_copy(ring->data + at, m->spans->iov_base, part);
+        if (m->sending) pc_tuned_copy(&all->tuners[m->channel], ring->data + at, m->spans->iov_base, part);
         else pc_copy(m->spans->iov_base, ring->data + at, part);
         pc_message_advance(m, part);
         position += part;
@@ -72,15 +74,9 @@ static void move(pc_transport *transport, pc_message *m) {
             size = pc_min(size, atomic_load_explicit(&ring->written, memory_order_acquire) - position);
         }
         if (!size) return;
-        copy(ring, capacity, m, position, size);
+        copy(all, ring, m, position, size);
         atomic_store_explicit(own, position + size, memory_order_release);
     }
-}
-
-static size_t arrived(pc_transport *transport, int peer) {
-    fifo *ring = fifo_for((fifos *)transport, &(pc_message){.peer = peer, .channel = PC_P2P_CHANNEL});
-    return atomic_load_explicit(&ring->written, memory_order_acquire) -
-           atomic_load_explicit(&ring->read, memory_order_relaxed);
 }
 
 static void close_fifos(pc_transport *transport) { free(transport); }
@@ -88,7 +84,7 @@ static void close_fifos(pc_transport *transport) { free(transport); }
 pc_transport *pc_fifos_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size) {
     fifos *all = malloc(sizeof *all + (size_t)size * sizeof(int));
     if (!all) return NULL;
-    *all = (fifos){.transport = {.move = move, .close = close_fifos, .arrived = arrived},
+    *all = (fifos){.transport = {.move = move, .close = close_fifos},
                    .memory = memory,
                    .capacity = capacity_for(local_size),
                    .local_rank = local_rank,

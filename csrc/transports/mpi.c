@@ -104,7 +104,7 @@ static void move(pc_transport *transport, pc_message *m) {
 }
 
 /* An error counts as a message, so that the receive meets it and reports it. */
-static size_t arrived(pc_transport *transport, int peer) {
+static bool arrived(pc_transport *transport, int peer) {
     pc_mpi *mpi = (pc_mpi *)transport;
     int found = 0;
     int tag = mpi->first_tag + 2 * PC_P2P_CHANNEL;

@@ -65,13 +65,6 @@ static void move(pc_transport *transport, pc_message *m) {
     else if (errno != EAGAIN && errno != EINTR) m->error = errno;
 }
 
-static size_t arrived(pc_transport *transport, int peer) {
-    pc_message message = {.peer = peer, .channel = PC_P2P_CHANNEL};
-    int *fd = socket_for((tcp *)transport, &message), unread = 0;
-    if (*fd >= 0 || open_socket((tcp *)transport, &message, fd)) ioctl(*fd, FIONREAD, &unread);
-    return (size_t)unread;
-}
-
 static int descriptor(pc_transport *transport, const pc_message *m) { return *socket_for((tcp *)transport, m); }
 
 /* The kernel gives up on the unsent data of a closed socket after a minute or two. */
@@ -98,8 +91,7 @@ static void close_all(pc_transport *transport) {
 pc_transport *pc_tcp_open(pc_monitor *monitor, bool loopback) {
     tcp *t = malloc(sizeof *t + (size_t)monitor->size * sizeof(sockets));
     if (!t) return NULL;
-    t->transport = (pc_transport){
-        .move = move, .close = close_all, .arrived = arrived, .descriptor = descriptor, .flushed = flushed};
+    t->transport = (pc_transport){.move = move, .close = close_all, .descriptor = descriptor, .flushed = flushed};
     t->monitor = monitor;
     t->loopback = loopback;
     for (int peer = 0; peer < monitor->size; peer++) t->peers[peer] = (sockets){UNOPENED, UNOPENED, UNOPENED};

@@ -31,14 +31,13 @@ typedef struct pc_transport pc_transport;
 struct pc_transport {
     void (*move)(pc_transport *transport, pc_message *m); /* moves as much as it can without blocking */
     void (*close)(pc_transport *transport);
-    /* A lower bound on the bytes of point-to-point messages that have come from the peer: 0 only if none. */
-    size_t (*arrived)(pc_transport *transport, int peer);
     /* The rest may be NULL. */
     int (*descriptor)(pc_transport *transport, const pc_message *m); /* to sleep on, or -1 */
     bool (*flushed)(pc_transport *transport, int peer); /* would our messages outlive this process? */
     void (*describe)(pc_transport *transport, int error, char text[PC_ERROR_BYTES]); /* as strerror */
-    /* Gives up on a message. Only for a transport that uses a message's memory between calls of `move`. */
-    void (*abandon)(pc_transport *transport, pc_message *m);
+    /* These two are only for a transport that uses a message's memory between calls of `move`. */
+    void (*abandon)(pc_transport *transport, pc_message *m); /* gives up on a message */
+    bool (*arrived)(pc_transport *transport, int peer);      /* has a point-to-point message come? */
 };
 
 /* `spans` holds the blocks from index 1 on. This puts the header at index 0. */

@@ -8,6 +8,7 @@ from pycollective._bootstrap.bootstrap import Bootstrap
 from pycollective._bootstrap.settings import Settings
 from pycollective._core import Endpoint
 from pycollective._errors import MismatchError
+from pycollective._transports import mpi
 from pycollective._version import VERSION
 
 SPINS = 400  # polls before a wait first yields its core: about 10 µs
@@ -24,6 +25,7 @@ class Job(NamedTuple):
     beat: float  # seconds between heartbeats
     addresses: list[str]  # this host's, if there are others
     lost: set[int]  # the ranks that a shrink() here has gone on without
+    mpi_allows_threads: bool  # on every rank. Otherwise messages, which need a thread, go by TCP
     threads: int = 1  # consecutive ranks that are one process
     supervised: bool = False  # its ranks are those of one of our launchers
 
@@ -51,6 +53,7 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         "nonce": secrets.randbits(64),
         "silence": settings.silence_timeout,
         "cores": cores.affinity(),
+        "mpi_allows_threads": mpi.is_thread_safe(),
         "interface": network.chosen_interface(),
     }
     infos = bootstrap.exchange(info)
@@ -81,7 +84,10 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
     # Launchers often bind each rank to one core, so it is the host's ranks together that count.
     usable = min(len({core for rank in local for core in infos[rank]["cores"]}), cores.quota())
     spins = SPINS if len(local) <= usable else 0
-    return Job(endpoint, settings, identity, hosts, spins, beat, addresses, set(), threads)
+    threaded = all(info["mpi_allows_threads"] for info in infos)
+    return Job(
+        endpoint, settings, identity, hosts, spins, beat, addresses, set(), threaded, threads
+    )
 
 
 def _open_network(

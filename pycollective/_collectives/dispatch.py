@@ -83,5 +83,5 @@ def check_message(
     """Checks the arguments of send or recv. Returns the rank, the tag and a view of `out`."""
     outs.check(out)
     if not 0 <= (number := calls.integer("tag", tag)) < 1 << 64:
-        raise ValueError(f"tag={number} must be from 0 to 2**64 - 1. There are no wildcards.")
+        raise ValueError(f"tag={number} must be from 0 to 2**64 - 1. For any tag, use recv_any.")
     return calls.rank_argument(name, rank, context.engine.size), number, outs.view(out)

@@ -9,6 +9,7 @@ from pycollective._bootstrap.job import Job
 from pycollective._collectives import dispatch
 from pycollective._collectives.context import Context
 from pycollective._comm import faults
+from pycollective._comm.message_future import Notifier
 from pycollective._comm.submit_queue import SubmitQueue
 from pycollective._core import Plan
 from pycollective._core.callbacks import Array, FaultRecord, Refusal, SignedCall
@@ -37,6 +38,7 @@ class CoreCallbacks:
         self.check_message = functools.partial(dispatch.check_message, context)
         self.encode = functools.partial(_wire.encode, job.settings.allow_pickle)
         self.decode = functools.partial(_wire.decode, job.settings.allow_pickle)
+        self.watch, self.record_failure = Notifier(context.engine).watch, queue.record_failure
 
     def to_host(self, x: Any) -> tuple[int, Array] | None:
         library = libraries.library_of(x)

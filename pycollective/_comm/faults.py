@@ -138,7 +138,7 @@ def explain(fault: FaultRecord) -> CollectiveError:
         f"{f' ({text})' if text else ''}. It was killed or crashed, or the network parted them.",
         Fault.SILENT: f"was cut off: rank {reporter} heard no heartbeat from it for "
         "silence_timeout. Its process is stopped, or its host or network is down.",
-        Fault.LEFT: f"closed its communicator or exited without {needed}.",
+        Fault.LEFT: f"closed its communicator or exited without {text or needed}.",
         Fault.NO_DESCRIPTORS: "has run out of file descriptors. Raise the limit with ulimit -n.",
         Fault.FAILED: f"failed: {'MismatchError: ' * (cause == Cause.MISMATCH)}{text}",
     }

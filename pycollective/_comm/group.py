@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pycollective._bootstrap.job import Job
 from pycollective._collectives.context import Context
 from pycollective._comm.callbacks import CoreCallbacks
+from pycollective._comm.message_future import MessageFuture
 from pycollective._comm.submit_queue import SubmitQueue
 from pycollective._core import MOST_SLOT_RANKS, Engine, segment_size
 from pycollective._core.polling import ticks
@@ -89,7 +90,7 @@ class Group:
         between_hosts = len(self.on_host) < engine.size
         engine.attach_tcp(between_hosts)
         engine.set_thread_peers(self.in_process)
-        engine.open_send_queue(mpi_comm is None or mpi.is_thread_safe())
+        engine.open_messages(MessageFuture, self.job.mpi_allows_threads)
 
         self.transport = (
             f"shm+{transport}" if self.spans_network and self._shares_anywhere else transport

@@ -42,7 +42,7 @@ def use_mpi(size: int) -> None:
     if size > 1:
         _under_mpi = True
         _core.watch_exit_status()
-    mpi.cooperate(_before_finalize, _pump)
+    mpi.cooperate(_before_finalize)
 
 
 def crash(error: BaseException) -> None:
@@ -54,11 +54,6 @@ def crash(error: BaseException) -> None:
     _report_if_secondary(error)
     for group in lifecycle.open_groups():
         group.engine.fail(error)
-
-
-def _pump() -> None:
-    for group in lifecycle.open_groups():
-        group.engine.pump()
 
 
 def _is_mpi_in_use_elsewhere() -> bool:

@@ -18,7 +18,8 @@ from pycollective._core import IDLE_HOOKS, Engine, Request
 
 T = TypeVar("T")
 
-RECEIVING = ("recv", "probe")
+RECEIVING = ("recv", "recv_any", "probe")
+MESSAGES = (*RECEIVING, "send", "sendrecv", "isend", "irecv")
 
 
 def _make_progress() -> float:
@@ -29,10 +30,11 @@ def _make_progress() -> float:
 
 
 class Future(concurrent.futures.Future[T]):
-    """The result of a call that runs in the background, from `Communicator.submit`.
+    """The result of a call that runs in the background, from `submit`, `isend` or `irecv`.
 
-    It is a `concurrent.futures.Future` that can also be awaited, and cannot be cancelled. If its
-    call fails and nobody asks it for the result, closing the communicator raises the error.
+    It is a `concurrent.futures.Future` that can also be awaited. Only an `irecv` that has not
+    matched can be cancelled. If its call fails and nobody asks it for the result, closing the
+    communicator raises the error.
 
     Examples
     --------
@@ -204,10 +206,10 @@ class SubmitQueue:
             if not self.is_worker() and not isinstance(error, Exception):
                 raise
             # Tell the other ranks that this call is skipped, or they would match it with our next.
-            if name not in ("send", *RECEIVING) and engine.refused != id(error):
+            if name not in MESSAGES and engine.refused != id(error):
                 with contextlib.suppress(Exception):  # it has failed, or is closed
                     engine.refuse(error)
-            self._failures = [*self.unseen()[:100], future]
+            self.record_failure(future)
             unawaitable = isinstance(error, StopIteration)
             future.set_exception(RuntimeError(f"it raised {error!r}") if unawaitable else error)
         else:
@@ -231,7 +233,7 @@ class SubmitQueue:
             del done
 
     def wait(self, but_receives: bool = False) -> bool:
-        """Waits until the queue is empty, or with `but_receives` holds only recv and probe.
+        """Waits until the queue is empty, or with `but_receives` holds only receives.
 
         Returns False if it cannot wait: the caller is a submitted call, or the communicator has
         failed.
@@ -249,6 +251,9 @@ class SubmitQueue:
             self._engine.fail(error)
             raise
         return False
+
+    def record_failure(self, future: Future[Any]) -> None:
+        self._failures = [*self.unseen()[:100], future]
 
     def unseen(self) -> list[Future[Any]]:
         """Returns the failed futures whose result nobody has asked for."""

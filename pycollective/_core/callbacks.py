@@ -52,6 +52,14 @@ class DeviceHeader(NamedTuple):
     longest: int  # the bytes of the largest array in the call
 
 
+class Message(NamedTuple):
+    """What `Communicator.recv_any` returns: a value, the rank that sent it, and its tag."""
+
+    value: Any
+    source: int
+    tag: int
+
+
 class Callbacks(Protocol):
     # Calls whose arguments need checking or converting.
 
@@ -104,6 +112,14 @@ class Callbacks(Protocol):
 
     def exchange_compressed(self, engine: "Engine", parts: list[Any], element_size: int, /) -> None:
         """Sends and receives (peer, sending, buffers) with compress="lz4"."""
+
+    # The futures of isend and irecv.
+
+    def watch(self, future: Any, /) -> None:
+        """Has a thread finish the future when it ends, since it has waiters or callbacks."""
+
+    def record_failure(self, future: Any, /) -> None:
+        """Keeps a future whose error must be raised at close, unless the program reads it."""
 
     # Failures.
 

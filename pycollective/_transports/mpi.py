@@ -88,19 +88,16 @@ def is_usable() -> bool:
 
 
 def is_thread_safe() -> bool:
-    from mpi4py import MPI
-
-    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    """May any thread call MPI? Without a running MPI, nothing forbids it."""
+    MPI = sys.modules.get("mpi4py.MPI")
+    if MPI is None or not MPI.Is_initialized() or MPI.Is_finalized():
+        return True
+    return bool(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
 
 
 def free(comm: "Intracomm") -> None:
-    """Frees a communicator, unless it holds a message that nobody received.
-
-    Below THREAD_MULTIPLE, MPICH raises or aborts on those, so it is left to MPI_Finalize. It takes
-    two probes to know, since the first may only make progress.
-    """
-    if is_usable() and (is_thread_safe() or not (comm.Iprobe() or comm.Iprobe())):
-        with contextlib.suppress(load().Exception):  # one has arrived since
+    if is_usable():
+        with contextlib.suppress(load().Exception):  # it holds a message that nobody received
             comm.Free()
 
 
@@ -114,11 +111,11 @@ def make_progress() -> None:
 
 
 @functools.cache
-def cooperate(before_finalize: Callable[[], None], pump: Callable[[], None]) -> None:
+def cooperate(before_finalize: Callable[[], None]) -> None:
     """Makes our waits drive MPI's progress, and closes our communicators before MPI_Finalize.
 
     A peer may need one of the program's pending messages before it can make the call that we wait
-    in. `pump` empties our send queues where MPI allows no progress thread.
+    in.
     """
 
     thread_safe, home = is_thread_safe(), threading.get_ident()
@@ -126,7 +123,6 @@ def cooperate(before_finalize: Callable[[], None], pump: Callable[[], None]) -> 
     def at_home() -> None:
         if threading.get_ident() == home and is_usable():
             make_progress()
-            pump()
 
     IDLE_HOOKS.append(make_progress if thread_safe else at_home)
     os.register_at_fork(after_in_child=IDLE_HOOKS.clear)  # a forked child must stay off MPI

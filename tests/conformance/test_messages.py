@@ -86,7 +86,7 @@ def test_bad_arguments(comm):
         lambda: comm.recv(comm.size),
         lambda: comm.recv(0, tag=-1),
     ):
-        with pytest.raises(ValueError, match=r"not a rank|no wildcards"):
+        with pytest.raises(ValueError, match=r"not a rank|use recv_any"):
             call()
     with pytest.raises(ValueError, match="would wait forever"):
         comm.recv(comm.rank)

@@ -14,7 +14,7 @@ CSRC = ROOT / "csrc"
 SOURCES = sorted(CSRC.rglob("*.[ch]"))
 
 # From the bottom up.
-LAYERS = ["base", "kernels", "control", "transports", "shm", "engine"]
+LAYERS = ["base", "kernels", "control", "transports", "shm", "engine", "messages"]
 LAYERS += ["values", "core", "mpi", "train"]
 
 

@@ -1,0 +1,93 @@
+"""Requests in jobs of their own: memory, timeouts, deaths and exit."""
+
+import concurrent.futures
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import pycollective as pc
+from tests.processes import JOBS, run_job
+
+
+@pytest.mark.footprint
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_isend_holds_a_fast_sender_back(transport):
+    def rank(comm):
+        x, process = np.ones(1 << 20), psutil.Process()
+        start, most = process.memory_info().rss, 0
+        stop = comm.irecv(1 - comm.rank, tag=1)  # which makes both read all that comes
+        for _ in range(30):
+            if comm.rank == 0:
+                comm.isend(x + 1, 1).result()
+            else:
+                time.sleep(0.01)
+                assert comm.recv(0)[-1] == 2
+            most = max(most, process.memory_info().rss)
+        assert stop.cancel()
+        return (most - start) / x.nbytes
+
+    assert max(pc.run(rank, 2, transport=transport, timeout=60)) < 4
+
+
+def test_the_timeout_applies_only_while_the_program_waits():
+    def rank(world):
+        for wait in (lambda one: one.result(), lambda one: concurrent.futures.wait([one])):
+            comm = world.split(0)
+            if world.rank == 0:
+                request = comm.irecv(1)
+                with pytest.raises(pc.CollectiveTimeout, match="rank 1 had sent nothing"):
+                    wait(request)
+                    request.result()
+            else:
+                kept = comm.irecv(0)
+                kept.add_done_callback(id)
+                while not kept.done():
+                    time.sleep(0.01)
+                assert "rank 0's timeout" in str(kept.exception())
+
+    pc.run(rank, 2, timeout=2)
+
+
+def test_a_death_ends_every_request_and_the_rest_go_on(tmp_path):
+    program = """
+        import concurrent.futures
+        comm = pc.init()
+        requests = [comm.irecv(2), comm.irecv(1 - comm.rank % 2), comm.isend(np.ones(10**5), 2, tag=1)]
+        comm.send(None, 2, tag=2)
+        if comm.rank == 2:
+            comm.recv(0, tag=2), comm.recv(1, tag=2), os.kill(os.getpid(), signal.SIGKILL)
+        assert not concurrent.futures.wait(requests[:2]).not_done
+        assert [one.exception().ranks for one in requests] == [[2]] * 3
+        os.write(1, f"{comm.shrink().allgather(comm.rank)}\\n".encode())
+    """
+    assert run_job(tmp_path, JOBS[0], program).stdout == "[0, 1]\n" * 2
+
+
+def test_an_error_that_nobody_reads_is_raised_at_close():
+    def rank(comm):
+        concurrent.futures.wait([comm.irecv(0, out=np.empty(2)), comm.isend(np.ones(3), 0)])
+        with pytest.raises(ValueError, match=r"out is float64\[2\]"):
+            comm.close()
+
+    pc.run(rank, 1)
+
+
+def test_requests_go_on_where_mpi_allows_no_threads_and_exit_delivers(tmp_path):
+    program = """
+        import concurrent.futures, mpi4py
+        mpi4py.rc.thread_level = "single" if int(os.environ["PMI_RANK"]) else "multiple"
+        comm = pc.init()
+        other = 1 - comm.rank
+        requests = [comm.irecv(other), comm.isend(np.ones(10**6), other)]
+        concurrent.futures.wait(requests)
+        comm.irecv(other, tag=9).add_done_callback(id)
+        if comm.rank:
+            comm.isend(requests[0].result(), 0)
+        else:
+            time.sleep(0.2)
+            print(comm.recv(1).sum())
+    """
+    done = run_job(tmp_path, JOBS[2], program, size=2)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1000000.0\n", "")
