@@ -4,20 +4,22 @@ RANKS ?= 2
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
+# The tests start hundreds of processes, which would each compile the package without cached bytecode.
+# Many wait for a timeout or a slow rank, so two files run at a time.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile
+
 .PHONY: demo test test-all lint docs sanitize bench bench-network install clean
 
 demo: install
 	$(VENV)/bin/mpirun -np $(RANKS) $(VENV)/bin/python examples/train.py $(DATA)
 
-# The tests start hundreds of processes, which would each compile the package where Python may not
-# cache bytecode by itself.
 test: install
-	$(VENV)/bin/python -m compileall -q pycollective tests
-	$(VENV)/bin/python -m pytest -m 'not heavy'
+	$(PYTEST) -m 'not heavy'
 
 # The long tests too, and those with PyTorch, Spark (which needs Java), Ray, Dask and Open MPI.
 test-all: test $(VENV)/.systems
-	$(VENV)/bin/python -m pytest -m heavy
+	$(PYTEST) -m heavy
 
 lint: install $(VENV)/.linters
 	$(VENV)/bin/ruff check .

@@ -18,6 +18,7 @@
 
 #define MOST_EAGER_BYTES ((size_t)64 << 10) /* of a send that may wait */
 #define CHUNK_BYTES ((size_t)256 << 10)
+#define NONTEMPORAL_BYTES ((size_t)8 << 20)
 #define MPI_CHUNK_BYTES ((size_t)16 << 20) /* MPI takes a round trip of its own for each */
 
 /* Is the transport a stream of bytes? MPI's is not: it keeps messages apart, and uses their memory between moves. */
@@ -149,6 +150,7 @@ bool pc_read_frames(pc_matcher *matcher, int peer) {
             char *body = pc_body_of(matcher, t);
             if (!body) break;
             start_message(matcher, peer, in, body + t->moved, in->chunk = next_chunk(channel, t));
+            in->message.nontemporal = t->size >= NONTEMPORAL_BYTES;
             in->position = PC_IN_CHUNK;
         }
         bool through = move(channel, in, &progress), in_envelope = in->position == PC_IN_ENVELOPE;

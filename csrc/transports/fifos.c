@@ -50,6 +50,7 @@ static void copy(fifos *all, fifo *ring, pc_message *m, uint64_t position, size_
         size_t at = position & (capacity - 1);
         size_t part = pc_min(pc_min(size, m->spans->iov_len), capacity - at);
         if (m->sending) pc_tuned_copy(&all->tuners[m->channel], ring->data + at, m->spans->iov_base, part);
+        else if (m->nontemporal) pc_stream(m->spans->iov_base, ring->data + at, part);
         else pc_copy(m->spans->iov_base, ring->data + at, part);
         pc_message_advance(m, part);
         position += part;
@@ -57,15 +58,18 @@ static void copy(fifos *all, fifo *ring, pc_message *m, uint64_t position, size_
     }
 }
 
-/* A quarter of the FIFO is published at a time, so that both ends copy at once. */
+enum { SHORT_PIECE_BYTES = 16 << 10 };
+
+/* A quarter of the FIFO is published at a time, or less of a short message, so that both ends copy at once. */
 static void move(pc_transport *transport, pc_message *m) {
     fifos *all = (fifos *)transport;
     fifo *ring = fifo_for(all, m);
     size_t capacity = all->capacity;
     _Atomic uint64_t *own = m->sending ? &ring->written : &ring->read;
-    for (int quarter = 0; quarter < 4 && m->moved < m->total; quarter++) {
+    size_t piece = m->total < capacity / 2 ? pc_min(capacity / 4, SHORT_PIECE_BYTES) : capacity / 4;
+    for (size_t budget = capacity; budget && m->moved < m->total; budget -= piece) {
         uint64_t position = atomic_load_explicit(own, memory_order_relaxed);
-        size_t size = pc_min(m->total - m->moved, capacity / 4);
+        size_t size = pc_min(m->total - m->moved, piece);
         if (m->sending) {
             if (position + size > ring->known_read + capacity)
                 ring->known_read = atomic_load_explicit(&ring->read, memory_order_acquire);
