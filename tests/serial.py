@@ -113,6 +113,8 @@ def check_reductions(comm, values, op="sum", **options):
     assert_same(comm.allreduce(x, op, **options), total)
     assert_same(comm.reduce(x, op, root=root, **options), total if comm.rank == root else None)
     assert_same(comm.scan(x, op, **options), fold(values[: comm.rank + 1], op))
+    before = fold(values[: comm.rank], op) if comm.rank else None
+    assert_same(comm.scan(x, op, exclusive=True, **options), before)
     assert_same(x, values[comm.rank])
 
 

@@ -104,6 +104,7 @@ assert_type(comm.allgather(floats, out=joined), NDArray[np.float32])
 assert_type(comm.gather(comm.rank), list[int] | None)
 assert_type(comm.gather(floats, out=joined), NDArray[np.float32] | None)
 assert_type(comm.alltoall(["a", "b"]), list[str])
+assert_type(comm.scan(1, exclusive=True), int | None)
 
 comm.send(floats, comm.rank)
 assert_type(comm.probe(), int | None)

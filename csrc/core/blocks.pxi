@@ -1,21 +1,21 @@
 # Calls over raw memory, for pycollective.mpi, whose buffers are addresses and counts.
 
-def run_blocks(Engine e not None, int name, int collective, int op, int root, int code, size_t blocks, memory):
-    """Makes a call of one phase, over the pc_blocks at an address, whose data `memory` owns.
+def run_blocks(Engine e not None, int name, int op, int code, size_t address, memory):
+    """Makes a call of one phase: the pc_task at an address, whose data `memory` owns.
 
     `name` is the collective in its signature. A reduction gives its `op` and dtype `code`; other callers must make
     sure that all ranks pass the same sizes. As in MPI, a rank that needs nothing from the others does not wait to
     compare signatures.
     """
-    cdef Call call = Call(name, op, root, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
-    cdef pc_task task = pc_task(collective, root, <pc_block *>blocks, NULL)
+    cdef pc_task task = (<pc_task *>address)[0]
+    cdef Call call = Call(name, op, task.root, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED, task.exclusive)
     cdef pc_signature signature
     cdef pc_field field
     cdef size_t size
     cdef cnp.npy_intp length
     sign_call(&signature, &call)
     if op:
-        if collective == PC_REDUCE_SCATTER:
+        if task.collective == PC_REDUCE_SCATTER:
             sign_counts(&signature, task.blocks, e.size, code)
         size = task_size(e, &task)
         length = size >> SHIFTS[code]

@@ -26,7 +26,7 @@ cdef class BaseCommunicator:
 
     cdef inline bint parse(self, Call *call, int collective, root, compress, algorithm) except -1:
         """Fills `call` from the options. Returns False if Python has to check them first."""
-        call[0] = Call(collective, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
+        call[0] = Call(collective, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED, False)
         if root is not 0:
             if type(root) is not int or not 0 <= root < self.size:
                 return False
@@ -51,15 +51,16 @@ cdef class BaseCommunicator:
         call.op = op_code(op)
         return start_request(self._engine, &call, x, out)
 
-    cdef inline object reduction(self, int collective, x, op, root, counts, out, compress, algorithm):
+    cdef inline object reduction(self, int collective, x, op, root, counts, out, compress, algorithm,
+                                 exclusive=False):
         cdef Call call
         cdef pc_signature signature
         self.catch_up()
-        if counts is None and self.parse(&call, collective, root, compress, algorithm):
-            call.op = op_code(op)
+        if counts is None and type(exclusive) is bool and self.parse(&call, collective, root, compress, algorithm):
+            call.op, call.exclusive = op_code(op), exclusive is True
             if try_sign_value(self._engine, &signature, &call, x, out):
                 return reduce_plain(self._engine, &call, &signature, x, out)
-        return self._engine.callbacks.reduce(collective, x, op, root, counts, out, (compress, algorithm))
+        return self._engine.callbacks.reduce(collective, x, op, root, counts, out, (compress, algorithm), exclusive)
 
     cdef inline object movement(self, int collective, x, root, counts, out, compress, algorithm):
         cdef Call call
@@ -81,8 +82,8 @@ cdef class BaseCommunicator:
     def reduce_scatter(self, x, op="sum", *, counts=None, out=None, compress=None, algorithm=None):
         return self.reduction(PC_REDUCE_SCATTER, x, op, 0, counts, out, compress, algorithm)
 
-    def scan(self, x, op="sum", *, out=None, compress=None, algorithm=None):
-        return self.reduction(PC_SCAN, x, op, 0, None, out, compress, algorithm)
+    def scan(self, x, op="sum", *, exclusive=False, out=None, compress=None, algorithm=None):
+        return self.reduction(PC_SCAN, x, op, 0, None, out, compress, algorithm, exclusive)
 
     def broadcast(self, x, *, root=0, out=None, compress=None, algorithm=None):
         return self.movement(PC_BROADCAST, x, root, None, out, compress, algorithm)
@@ -96,8 +97,17 @@ cdef class BaseCommunicator:
     def gather(self, x, *, root=0, out=None, compress=None, algorithm=None):
         return self.movement(PC_GATHER, x, root, None, out, compress, algorithm)
 
+    def alltoall(self, items, *, counts=None, out=None, compress=None):
+        cdef Call call
+        self.catch_up()
+        if self.parse(&call, PC_ALLTOALL, 0, compress, None):
+            result = alltoall(self._engine, &call, items, counts, out)
+            if result is not NotImplemented:
+                return result
+        return self._engine.callbacks.alltoall(self, items, counts, out, compress)
+
     def barrier(self):
-        cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
+        cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED, False)
         barrier(self._engine, &call)
 
     def send(self, x, dest, *, tag=0):

@@ -35,7 +35,7 @@ cdef class Engine:
     cdef bint own_gil  # no other rank is a thread of this process
     cdef pc_slots *slots
     cdef pc_executor executor
-    cdef pc_block *blocks  # one for each rank
+    cdef pc_block *blocks  # two for each rank
     cdef pc_arena headers, fused, fields, messages
     cdef uint64_t calls
     # Totals from outside collectives, which update the waiter's without the GIL.
@@ -68,7 +68,7 @@ cdef class Engine:
                   double report_after, unsigned spins):
         cdef int[::1] job_ranks = np.array(members, np.intc)
         self.rank, self.size, self.plans, self.known_options = rank, len(members), {}, {}
-        self.blocks = <pc_block *>calloc(self.size, sizeof(pc_block))
+        self.blocks = <pc_block *>calloc(2 * self.size, sizeof(pc_block))
         self.executor.transports = <pc_transport **>calloc(self.size, sizeof(pc_transport *))
         if self.blocks and self.executor.transports:
             self.monitor = pc_monitor_open(endpoint.endpoint, identity, &job_ranks[0], self.size, rank)
@@ -401,6 +401,10 @@ cdef class Engine:
     def reduce_scatter(self, x, starts, out):
         """Reduces a plain array, and returns this rank's rows, from starts[rank] on."""
         return reduce_scatter(self, x, starts, out)
+
+    def exchange_rows(self, x, list counts, out):
+        """An alltoall of a plain array. Returns `out` if the rows fit there, and else a new array."""
+        return exchange_rows(self, x, counts, out)
 
     def redirect(self, call):
         """Makes the rest of the call's phases those of another collective or op."""

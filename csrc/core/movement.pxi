@@ -30,7 +30,7 @@ cdef object follow_refusal(Engine e, error):
     A rank with an error of its own stays in step with the root. Any other makes a call that the root has not made,
     and so is told why.
     """
-    cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED)
+    cdef Call call = Call(PC_BARRIER, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED, False)
     if error is not None:
         e.refuse(error)
         raise error
@@ -177,16 +177,18 @@ cdef object scatter(Engine e, const Call *call, x, counts, out):
 
 
 cdef bint can_join(Engine e, const ValueHeader *headers, out) except -1:
-    """Do the arrays, joined on axis 0, fill `out` exactly?"""
+    """Do the arrays, joined on axis 0 or stacked, fill `out` exactly?"""
     cdef int code = plain_code(out, NPY_ARRAY_CARRAY)
     cdef cnp.npy_intp rows = 0
     if code < 0 or ndim_of(out) == 0:
         return False
+    cdef bint stacks = headers.ndim < ndim_of(out)
     for rank in range(e.size):
-        if (headers[rank].kind != ARRAY_VALUE or headers[rank].code != code or headers[rank].ndim != ndim_of(out)
-                or not same_shape(&headers[rank].words[1], shape_of(out) + 1, ndim_of(out) - 1)):
+        if (headers[rank].kind != ARRAY_VALUE or headers[rank].code != code
+                or headers[rank].ndim + stacks != ndim_of(out)
+                or not same_shape(&headers[rank].words[1 - stacks], shape_of(out) + 1, ndim_of(out) - 1)):
             return False
-        rows += headers[rank].words[0]
+        rows += 1 if stacks else headers[rank].words[0]
     return rows == shape_of(out)[0]
 
 
@@ -197,7 +199,7 @@ cdef list collect(Engine e, PackedValue packed, int collective, out):
     cdef list recv_buffers = None
     cdef size_t offset = 0, total = 0
     cdef char *target = NULL
-    cdef pc_task task = pc_task(collective, e.call.root, e.blocks, NULL)
+    cdef pc_task task = new_task(collective, e.call.root, e.blocks, NULL)
     cdef int rank
     for rank in range(e.size):
         set_block(e.blocks + rank, &packed.header if rank == e.rank else NULL, headers + rank, sizeof(ValueHeader))

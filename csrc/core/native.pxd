@@ -3,6 +3,8 @@
 from libc.stdint cimport int32_t, uint8_t, uint16_t, uint64_t, uintptr_t
 from posix.uio cimport iovec
 
+from codes cimport PC_ALLTOALL
+
 cdef extern from "<stdbool.h>":
     ctypedef bint flag "bool"
 
@@ -120,10 +122,27 @@ cdef extern from "kernels/task.h" nogil:
         char *out
         size_t size, offset
     flag pc_has_block_per_rank(int collective)
+    enum: PC_MOST_AXES
+    ctypedef struct pc_strides:
+        int axes
+        size_t run
+        size_t *counts
+        Py_ssize_t *steps
     ctypedef struct pc_task:
         int collective, root
         pc_block *blocks
         const pc_field *fields
+        flag exclusive
+        size_t longest
+        const pc_strides *strides
+
+cdef inline pc_task new_task(int collective, int root, pc_block *blocks, const pc_field *fields) noexcept:
+    return pc_task(collective, root, blocks, fields, False, 0, NULL)
+
+cdef inline pc_task alltoall_task(pc_block *blocks, int rank, int size, size_t longest) noexcept:
+    """Takes a block for each rank and then one from each, and merges the two that are this rank's own."""
+    blocks[rank].out, blocks[size + rank].size = blocks[size + rank].out, 0
+    return pc_task(PC_ALLTOALL, 0, blocks, NULL, False, longest, NULL)
 
 cdef extern from "transports/transport.h" nogil:
     enum: PC_COLLECTIVE_CHANNEL, PC_P2P_CHANNEL

@@ -125,10 +125,6 @@ cdef list exchange_values(Engine e, list sends, list sources):
     transfer(e, [(peer, sending, bytes_at(&packed.header, sizeof(ValueHeader))) for peer, sending, packed in moves])
     for packed in received:
         packed.body = recv_buffer_for(&packed.header, None)
-    bodies = [(peer, sending, packed.body) for peer, sending, packed in moves if packed.header.has_body]
-    if e.call.compress == PC_LZ4:
-        e.callbacks.exchange_compressed(
-            e, [(peer, sending, [body.reshape(-1).view(np.uint8)]) for peer, sending, body in bodies], 0)
-    else:
-        transfer(e, bodies)
+    transfer_compressible(
+        e, [(peer, sending, packed.body) for peer, sending, packed in moves if packed.header.has_body])
     return received

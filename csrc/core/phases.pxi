@@ -24,7 +24,7 @@ cdef class Plan:
 
 
 cdef inline int block_count(Engine e, int collective) noexcept:
-    return e.size if pc_has_block_per_rank(collective) else 1
+    return 2 * e.size if collective == PC_ALLTOALL else e.size if pc_has_block_per_rank(collective) else 1
 
 
 cdef inline size_t task_size(Engine e, const pc_task *task) noexcept:
@@ -87,7 +87,7 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
 
 cdef inline int run_short_phase(Engine e, int collective, const pc_field *fields=NULL) except -1:
     """Runs a short phase, on the default schedule whatever the call asked for."""
-    cdef pc_task task = pc_task(collective, e.call.root, e.blocks, fields)
+    cdef pc_task task = new_task(collective, e.call.root, e.blocks, fields)
     return run_task(e, &task, PC_DEFAULT_ALGORITHM, None)
 
 
@@ -118,13 +118,41 @@ cdef inline int run_compressible(Engine e, const pc_task *task, int algorithm, i
         e.executor.exchange_compressed = NULL
 
 
+cdef inline bint payload_uses_slots(Engine e) noexcept:
+    return e.size > 1 and e.slots != NULL and e.call.algorithm <= PC_NATIVE and e.call.compress != PC_LZ4
+
+
+cdef inline int run_as_asked(Engine e, const pc_task *task, int code, memory) except -1:
+    if (e.call.algorithm == PC_NATIVE and e.mpi is not None and e.call.compress != PC_LZ4
+            and run_native(e, task, code, memory)):
+        return 0
+    return run_compressible(e, task, e.call.algorithm, code, memory)
+
+
+cdef int scan_and_shift(Engine e, pc_task *task, int code, memory) except -1:
+    """An exclusive scan by a schedule: each rank hands its inclusive result to the next."""
+    cdef char *target = task.blocks.out
+    inclusive = new_bytes(task.blocks.size)
+    task.blocks.out = data_of(inclusive)
+    run_as_asked(e, task, code, (memory, inclusive))
+    parts = [(e.rank + 1, True, inclusive)] if e.rank + 1 < e.size else []
+    if e.rank:
+        parts.append((e.rank - 1, False, bytes_at(target, task.blocks.size)))
+    try:
+        return transfer_compressible(e, parts)
+    except BaseException:
+        if e.mpi is not None and e.mpi.handle.has_abandoned:
+            abandoned.append(memory)
+        raise
+
+
 cdef inline int run_payload(Engine e, const pc_field *fields, int code, memory) except -1:
     """Runs the phase that carries the call's data, which has the dtype `code`, or -1 for several."""
-    cdef pc_task task = pc_task(e.call.collective, e.call.root, e.blocks, fields)
-    if (e.call.algorithm == PC_NATIVE and e.mpi is not None and e.call.compress != PC_LZ4
-            and run_native(e, &task, code, memory)):
-        return 0
-    return run_compressible(e, &task, e.call.algorithm, code, memory)
+    cdef pc_task task = new_task(e.call.collective, e.call.root, e.blocks, fields)
+    if e.call.exclusive and not payload_uses_slots(e):
+        return scan_and_shift(e, &task, code, memory)
+    task.exclusive = e.call.exclusive
+    return run_as_asked(e, &task, code, memory)
 
 
 cdef inline void set_block(pc_block *block, const void *source, void *out, size_t size) noexcept:
@@ -135,7 +163,7 @@ cdef int synchronize(Engine e) except -1:
     """Returns once every rank has come here with the same signature."""
     cdef char nothing = 0
     cdef pc_block block = pc_block(&nothing, &nothing, 0, 0)
-    cdef pc_task task = pc_task(PC_ALLREDUCE, 0, &block, NULL)
+    cdef pc_task task = new_task(PC_ALLREDUCE, 0, &block, NULL)
     return run_task(e, &task, PC_DEFAULT_ALGORITHM, None)
 
 
@@ -186,3 +214,12 @@ cdef int transfer(Engine e, list parts) except -1:
     with nogil:
         status = pc_exchange(e.executor.transports, &e.waiter, messages, count)
     return raise_task_failure(e, parts) if status else 0
+
+
+cdef int transfer_compressible(Engine e, list parts) except -1:
+    """As `transfer`, with the call's compression."""
+    if e.call.compress != PC_LZ4:
+        return transfer(e, parts)
+    e.callbacks.exchange_compressed(
+        e, [(peer, sending, [data.reshape(-1).view(np.uint8)]) for peer, sending, data in parts], 0)
+    return 0

@@ -12,11 +12,11 @@ cdef inline pc_field field_for(int code, int op, size_t end) noexcept:
 
 
 cdef inline bint keeps_result(Engine e) noexcept:
-    return e.call.collective != PC_REDUCE or e.rank == e.call.root
+    return e.rank == e.call.root if e.call.collective == PC_REDUCE else e.rank > 0 or not e.call.exclusive
 
 
 cdef inline int contributors(Engine e) noexcept:
-    return e.rank + 1 if e.call.collective == PC_SCAN else e.size
+    return e.rank + 1 - e.call.exclusive if e.call.collective == PC_SCAN else e.size
 
 
 cdef inline void finish_mean(Engine e, int code, char *data, size_t size) noexcept:

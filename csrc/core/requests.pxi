@@ -37,7 +37,7 @@ cdef Request start_request(Engine e, const Call *call, x, out):
     cdef Request request = Request.__new__(Request)
     cdef pc_request *c = &request.request
     cdef pc_block nothing = pc_block(NULL, NULL, 0, 0)
-    cdef pc_task barrier = pc_task(PC_ALLREDUCE, 0, &nothing, NULL)
+    cdef pc_task barrier = new_task(PC_ALLREDUCE, 0, &nothing, NULL)
     cdef int code = input_code(x), count = block_count(e, call.collective)
     if call.collective == PC_REDUCE and call.root != e.rank:
         out = None
@@ -59,7 +59,7 @@ cdef Request start_request(Engine e, const Call *call, x, out):
 
     request.engine, request.x, request.out = e, x, out
     request.field = field_for(code, call.op, size_of(x))
-    c.task = pc_task(call.collective, call.root, request.blocks, &request.field)
+    c.task = new_task(call.collective, call.root, request.blocks, &request.field)
     if call.op == PC_MEAN and out is not None:
         c.divide = KERNELS[code][<int>PC_MEAN]
         c.divisor = e.rank + 1 if call.collective == PC_SCAN else e.size

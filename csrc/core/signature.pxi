@@ -4,28 +4,29 @@
 # _core/codes.py. control/signature.h hashes them, and keeps the first ones for error messages.
 
 cdef struct Call:
-    int collective, op, root, algorithm, compress
+    int collective, op, root, algorithm, compress, exclusive
 
 
 cdef Call parse_call(codes) except *:
     """From the tuple that Call.codes gives in Python."""
     cdef Call call
-    call.collective, call.op, call.root, call.algorithm, call.compress = codes
+    call.collective, call.op, call.root, call.algorithm, call.compress, call.exclusive = codes
     return call
 
 
 cdef inline void sign_call(pc_signature *signature, const Call *call) noexcept:
     """The options share one integer, a byte each, since hashing them apart costs a short call 4%.
-    Four of its bytes are free, and any more options can follow the root as integers of their own."""
+    Three of its bytes are free, and any more options can follow the root as integers of their own."""
     pc_signature_start(signature)
-    pc_sign(signature, call.collective | call.op << 8 | call.algorithm << 16 | <uint64_t>call.compress << 24)
+    pc_sign(signature, call.collective | call.op << 8 | call.algorithm << 16 | <uint64_t>call.compress << 24
+            | <uint64_t>call.exclusive << 32)
     pc_sign(signature, call.root)
 
 
 cdef tuple read_call(integers):
     """Returns the codes that sign_call wrote, as Call.codes has them."""
-    collective, op, algorithm, compress = next(integers).to_bytes(4, "little")
-    return collective, op, next(integers), algorithm, compress
+    collective, op, algorithm, compress, exclusive = next(integers).to_bytes(5, "little")
+    return collective, op, next(integers), algorithm, compress, exclusive
 
 
 cdef inline void sign_number(pc_signature *signature) noexcept:
@@ -42,6 +43,12 @@ cdef inline void sign_array(pc_signature *signature, int dtype, const cnp.npy_in
     pc_sign(signature, PC_FORM_ARRAY)
     pc_sign(signature, dtype)
     sign_lengths(signature, shape, ndim)
+
+
+cdef inline void sign_rows(pc_signature *signature, int dtype, const cnp.npy_intp *shape, int ndim) noexcept:
+    pc_sign(signature, PC_FORM_ROWS)
+    pc_sign(signature, dtype)
+    sign_lengths(signature, shape + 1, ndim - 1)
 
 
 cdef inline void sign_tuple(pc_signature *signature, Py_ssize_t length) noexcept:

@@ -49,10 +49,14 @@ cdef class Path:
 
     cdef inline int run(self, int name, int collective, int op, int root, int code, pc_block *blocks,
                         memory=None) except -1:
+        cdef pc_task task = new_task(collective, root, blocks, NULL)
+        return self.run_task(name, op, code, &task, memory)
+
+    cdef inline int run_task(self, int name, int op, int code, const pc_task *task, memory=None) except -1:
         global caller
         caller = PyThread_get_thread_ident()
         try:
-            run_blocks(self.engine, name, collective, op, root, code, <size_t>blocks, memory)
+            run_blocks(self.engine, name, op, code, <size_t>task, memory)
         finally:
             caller = 0
         return 0
@@ -60,7 +64,7 @@ cdef class Path:
     cdef int decline(self, int name, int root) except -1:
         """Puts on record a call that goes to MPI. Should a rank wait for it with us, in a program
         that breaks MPI's rules, it gets a MismatchError where it would hang."""
-        self.engine.begin((name, PC_NO_OP, root, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED), DECLINED)
+        self.engine.begin((name, PC_NO_OP, root, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED, False), DECLINED)
         self.engine.end()
         return 0
 

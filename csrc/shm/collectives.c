@@ -1,6 +1,7 @@
 /* Chooses the algorithm for a collective. The choice depends only on what all ranks know. */
 #include "shm/collectives.h"
 
+#include "shm/alltoall.h"
 #include "shm/broadcast.h"
 #include "shm/cross_memory.h"
 #include "shm/gather.h"
@@ -67,6 +68,7 @@ int pc_shm_collective(pc_slots *slots, pc_waiter *w, const pc_task *task) {
     case PC_REDUCE_SCATTER: return pc_shm_reduce_scatter(slots, w, task);
     case PC_BROADCAST: return pc_shm_broadcast(slots, w, task);
     case PC_SCATTER: return pc_shm_scatter(slots, w, task);
+    case PC_ALLTOALL: return pc_shm_alltoall(slots, w, task);
     default: return pc_shm_gather(slots, w, task);
     }
 }

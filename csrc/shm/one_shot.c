@@ -13,7 +13,8 @@ int pc_shm_one_shot(pc_slots *slots, pc_waiter *w, const pc_task *task) {
     const pc_block *block = task->blocks;
     bool scan = task->collective == PC_SCAN, reduce = task->collective == PC_REDUCE;
     bool publishes = !(reduce && slots->rank == task->root) && !(scan && slots->rank == slots->size - 1);
-    bool keeps_result = !reduce || slots->rank == task->root;
+    int last = scan ? slots->rank - task->exclusive : slots->size - 1;
+    bool keeps_result = reduce ? slots->rank == task->root : last >= 0;
     size_t piece = reduce ? pc_one_way_piece(block->size) : PC_SLOT_BYTES, steps = pc_step_count(block->size, piece);
     uint64_t first = slots->finished;
     if (publishes && pc_publish_piece(slots, w, first, block, 0, piece)) return -1;
@@ -24,7 +25,7 @@ int pc_shm_one_shot(pc_slots *slots, pc_waiter *w, const pc_task *task) {
         if (keeps_result) {
             pc_operands operands = {.step = first + i, .slot_size = size, .own = block->in + start,
                                     .out = block->out + start, .offset = start, .size = size};
-            if (pc_reduce_piece(slots, w, task, scan ? slots->rank : slots->size - 1, operands)) return -1;
+            if (pc_reduce_piece(slots, w, task, last, operands)) return -1;
         }
         pc_slots_finish(slots, first + i);
     }

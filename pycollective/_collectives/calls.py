@@ -3,6 +3,8 @@
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pycollective._core.codes import (
     COLLECTIVES,
     COMPRESSIONS,
@@ -23,25 +25,28 @@ class Call(NamedTuple):
     root: int = 0
     algorithm: str | None = None
     compress: str | None = None
+    exclusive: bool = False
 
-    def codes(self) -> tuple[int, int, int, int, int]:
+    def codes(self) -> tuple[int, ...]:
         return (
             COLLECTIVES.index(self.collective),
             OPS.index(self.op),
             self.root,
             selection.NAMES.index(self.algorithm),
             COMPRESSIONS.index(self.compress),
+            self.exclusive,
         )
 
     @classmethod
     def from_codes(cls, codes: tuple[int, ...]) -> "Call":
-        collective, op, root, algorithm, compress = codes
+        collective, op, root, algorithm, compress, exclusive = codes
         return cls(
             COLLECTIVES[collective],
             OPS[op],
             root,
             selection.NAMES[algorithm],
             COMPRESSIONS[compress],
+            bool(exclusive),
         )
 
     @property
@@ -57,6 +62,12 @@ def integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
     return operator.index(value)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}.")
+    return bool(value)
 
 
 def rank_argument(name: str, value: Any, size: int) -> int:
@@ -127,6 +138,8 @@ def bind_reduction(
         given.pop("compress", None)
     if collective == "reduce_scatter" and given.get("counts") is None:
         given.pop("counts", None)
+    if collective == "scan" and given.get("exclusive") is False:
+        del given["exclusive"]
     if not given.keys() <= known:
         return None
     options = given.get("op", "sum"), given.get("root", 0), given.get("out"), given.get("algorithm")

@@ -40,7 +40,7 @@ class Context:
         if plain:
             self._parsed[collective, op, root] = call, codes
         elif not call.lossy:  # next time the compiled core takes these options by itself
-            self.engine.known_options[collective, call.algorithm, call.compress] = codes[3:]
+            self.engine.known_options[collective, call.algorithm, call.compress] = codes[3:5]
         return call, codes
 
     def or_refuse(self, local: Callable[[], T]) -> T:
@@ -79,10 +79,14 @@ class Context:
         return _aliases.separate(clones, op, self.clone) if entangled else clones, entangled
 
     def keeps_result(self, call: Call) -> bool:
+        if call.exclusive:
+            return self.engine.rank > 0
         return call.collective != "reduce" or call.root == self.engine.rank
 
     def contributors(self, call: Call) -> int:
-        return self.engine.rank + 1 if call.collective == "scan" else self.engine.size
+        if call.collective != "scan":
+            return self.engine.size
+        return self.engine.rank if call.exclusive else self.engine.rank + 1
 
     def needs_schedule(self, call: Call) -> bool:
         """Must keys and indices go by a schedule, rather than straight to their owners?"""

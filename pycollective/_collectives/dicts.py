@@ -118,6 +118,8 @@ def _reduce_few(
             return _reduce(context, call, own, op, again=True)
         empty = _empty_result(context, empty, ["" if type(h) is dict else h[0] for h in headers])
         headers = [h if type(h) is dict else h[1] for h in headers]
+    if call.exclusive and not engine.rank:
+        return None
     headers[engine.rank] = items.copy()
     total = headers[0]
     for other in headers[1 : context.contributors(call)]:

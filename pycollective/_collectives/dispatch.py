@@ -23,11 +23,15 @@ def reduce(
     counts: Any,
     out: Any,
     options: Any,
+    exclusive: Any,
 ) -> Any:
     """An allreduce, reduce, reduce_scatter or scan. `options` are `compress` and `algorithm`."""
     engine = context.engine
     try:
         call, codes = context.parse(collective, op, root, options)
+        if exclusive is not False:
+            call = call._replace(exclusive=calls.boolean("exclusive", exclusive))
+            codes = call.codes()
     except Exception as error:
         engine.refuse(error)
         raise

@@ -137,6 +137,7 @@ def _run_lossy(context: Context, call: Call, values: Array, starts: list[int], o
         mean=call.op == "mean",
         brain=call.compress == "bfloat16",
         root=call.root,
+        exclusive=call.exclusive,
         values=values.reshape(-1),
         starts=starts,
         out=out.reshape(-1) if context.keeps_result(call) else None,

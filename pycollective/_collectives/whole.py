@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pycollective._collectives.calls import Call
 from pycollective._collectives.context import Context
 from pycollective._core.codes import UNIVERSAL_OPS, Op
-from pycollective._schedules.executor import run_on_values
+from pycollective._schedules.executor import run_on_values, shift
 from pycollective._values import kind, numbers
 
 
@@ -32,6 +32,8 @@ def run(context: Context, call: Call, held: dict[int, Any], op: Op) -> Any:
         name = None if context.selector.teams else "binomial"  # one rank computes each result
     schedule = context.selector.schedule(call.collective, name, call.root, 0, in_order=True)
     run_on_values(context.engine, schedule, held, lambda a, b: kind.combine(a, b, op))
+    if call.exclusive:
+        held[0] = shift(context.engine, held[0])
     if not context.keeps_result(call):
         return None
     result = held[context.engine.rank if call.collective == "reduce_scatter" else 0]

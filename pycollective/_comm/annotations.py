@@ -62,6 +62,10 @@ class ReduceOptions(ReductionOptions, total=False):
     root: int
 
 
+class ScanOptions(ReductionOptions, total=False):
+    exclusive: Literal[False]
+
+
 class ReduceScatterOptions(ReductionOptions, total=False):
     counts: Counts
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pycollective._bootstrap import supervisor_link
 from pycollective._bootstrap.job import Job
-from pycollective._collectives import dispatch
+from pycollective._collectives import alltoall, dispatch
 from pycollective._collectives.context import Context
 from pycollective._comm import faults
 from pycollective._comm.submit_queue import SubmitQueue
@@ -33,6 +33,7 @@ class CoreCallbacks:
         self.native_comm: MPI.Intracomm | None = None  # if MPI has these ranks and no others
         # Partial functions, which unlike methods cost no Python frame.
         self.reduce = functools.partial(dispatch.reduce, context)
+        self.alltoall = functools.partial(alltoall.alltoall, context)
         self.move = functools.partial(dispatch.move, context)
         self.check_message = functools.partial(dispatch.check_message, context)
         self.encode = functools.partial(_wire.encode, job.settings.allow_pickle)

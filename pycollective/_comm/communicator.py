@@ -19,9 +19,8 @@ from pycollective._comm.methods.movement import Movement
 from pycollective._comm.methods.reductions import Reductions
 from pycollective._comm.submit_queue import Future
 from pycollective._core import Request
-from pycollective._schedules import executor
 from pycollective._transports import mpi
-from pycollective._values import _keys, arrays, devices, tuples
+from pycollective._values import _keys, arrays, devices
 
 P = ParamSpec("P")
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -197,50 +196,6 @@ class Communicator(Reductions, Movement, Messages):
         if len(self._group.in_process) == self.size:
             sent = received = 0
         return Stats(calls, sent, received, waited)
-
-    def alltoall(self, items: Sequence[T]) -> list[T]:
-        """Sends `items[i]` to rank i, and returns what each rank sent to this one.
-
-        Parameters
-        ----------
-        items : list or tuple
-            One value for each rank, of any type.
-
-        Returns
-        -------
-        list
-            One value from each rank, in rank order.
-
-        Raises
-        ------
-        TypeError
-            If `items` is not a list or tuple, or an item cannot be sent.
-        ValueError
-            If there is not one item for each rank.
-        CollectiveError
-            If the ranks' calls differ, a rank has failed, or the timeout has run out.
-
-        Examples
-        --------
-        On rank 0 of 2 ranks:
-
-        >>> import pycollective as pc
-        >>> comm = pc.init()
-        >>> comm.alltoall([f"{comm.rank} to {dest}" for dest in range(comm.size)])
-        ['0 to 0', '1 to 0']
-        """
-        engine = self._engine
-
-        def prepare() -> list[Any]:
-            if not isinstance(items, list | tuple):
-                raise TypeError(f"items must be a list of {self.size}, not {type(items).__name__}.")
-            return [engine.pack(item) for item in tuples.one_for_each_rank(items, self.size, None)]
-
-        packed_values = self._context.or_refuse(prepare)
-        packed_values = self._context.run(
-            Call("alltoall").codes(), None, lambda: executor.transpose(engine, packed_values)
-        )
-        return self._context.or_refuse(lambda: [engine.unpack(packed) for packed in packed_values])
 
     @overload
     def split(self, color: Key, *, key: int | None = None) -> "Communicator": ...

@@ -28,6 +28,7 @@ class _Signature(NamedTuple):
         call, parts = self.call, [self.value] if self.value else []
         parts += [describe_op(call.op)] if call.op else []
         parts += [f"root={call.root}"] if call.collective in ROOTED else []
+        parts += ["exclusive=True"] if call.exclusive else []
         parts += [f"algorithm={call.algorithm!r}"] if call.algorithm else []
         parts += [f"compress={call.compress!r}"] if call.compress else []
         return f"{call.collective}({', '.join(parts)})"

@@ -56,7 +56,15 @@ class Callbacks(Protocol):
     # Calls whose arguments need checking or converting.
 
     def reduce(
-        self, collective: int, x: Any, op: Any, root: Any, counts: Any, out: Any, options: Any
+        self,
+        collective: int,
+        x: Any,
+        op: Any,
+        root: Any,
+        counts: Any,
+        out: Any,
+        options: Any,
+        exclusive: Any,
     ) -> Any:
         """Makes a whole reduction. `options` are `compress` and `algorithm`."""
 
@@ -64,6 +72,9 @@ class Callbacks(Protocol):
         self, comm: Any, collective: int, x: Any, root: Any, counts: Any, out: Any, options: Any
     ) -> Any:
         """Makes a whole broadcast, scatter or gather; or the rest, if `x` is a DeviceHeader."""
+
+    def alltoall(self, comm: Any, x: Any, counts: Any, out: Any, compress: Any) -> Any:
+        """Makes a whole alltoall."""
 
     def check_message(self, name: str, rank: Any, tag: Any, out: Any) -> tuple[int, int, Any]:
         """Checks the arguments of send or recv. Returns the rank, the tag and a view of `out`."""
@@ -87,7 +98,7 @@ class Callbacks(Protocol):
         """Each rank's share, for scatter."""
 
     def store(self, out: Any, result: Any, concatenate: bool) -> Any:
-        """Copies a result into `out`; or a list of them, joined on axis 0."""
+        """Copies a result into `out`; or a list of them, joined on axis 0 or stacked."""
 
     def reduce_numbers(self, values: list[Any], op: int) -> Any:
         """Combines numbers that do not fit a machine word."""

@@ -76,6 +76,14 @@ def alltoall(engine: Engine, items: Sequence[Any]) -> list[Any]:
     return values
 
 
+def shift(engine: Engine, value: Any) -> Any:
+    """Sends a value to the next rank, and returns that of the rank before, or None on rank 0."""
+    rank = engine.rank
+    sends = [(rank + 1, engine.pack(value))] if rank + 1 < engine.size else []
+    received = engine.exchange(sends, [rank - 1] if rank else [])
+    return engine.unpack(received[0]) if rank else None
+
+
 def gather(engine: Engine, value: Any, root: int | None) -> list[Any]:
     """Returns every rank's value on `root`, or on all if that is None. Our own is not copied."""
     if root is None:

@@ -128,6 +128,8 @@ class Selector(NamedTuple):
         self, collective: str, name: str | None, root: int, nbytes: int, in_order: bool = False
     ) -> Schedule:
         """The schedule for `nbytes` in all, by the named algorithm or else the cheapest."""
+        if collective == "alltoall":
+            return direct.alltoall(self.rank, self.size)
         if name in TABLE:
             return TABLE[name][collective].schedule(self.rank, self.size, root)
         runs = all(team[-1] - team[0] == len(team) - 1 for team in self.teams)

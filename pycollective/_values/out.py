@@ -87,21 +87,28 @@ def fill(out: Any, value: Any) -> Any:
     return out
 
 
-def joined(parts: Sequence[Any]) -> libraries.ArrayLayout:
-    """Returns the dtype and shape of the ranks' arrays when they are joined on axis 0."""
+def joined(parts: Sequence[Any], out: Any) -> libraries.ArrayLayout:
+    """Returns the dtype and shape of the ranks' arrays when they are joined on axis 0; or stacked,
+    if `out` has an axis more than they have."""
     first = parts[0]
+    stacks = not isinstance(out, tuple) and out.ndim - 1 == len(first.shape) > 0
+    same = slice(0 if stacks else 1, None)
     for rank, part in enumerate(parts):
-        if (part.dtype, part.shape[1:]) != (first.dtype, first.shape[1:]):
+        if (part.dtype, part.shape[same]) != (first.dtype, first.shape[same]):
+            rule = "must be alike" if stacks else "may differ only on axis 0"
             raise OutMismatchError(
                 f"rank 0 passed {arrays.label(first)}, but rank {rank} passed "
-                f"{arrays.label(part)}. To be joined into out, they may differ only on axis 0."
+                f"{arrays.label(part)}. To be {'stacked' if stacks else 'joined'} into out, they "
+                f"{rule}."
             )
+    if stacks:
+        return libraries.ArrayLayout(first.dtype, (len(parts), *first.shape))
     rows = sum(part.shape[0] if part.shape else 1 for part in parts)
     return libraries.ArrayLayout(first.dtype, (rows, *first.shape[1:]))
 
 
 def join(out: Any, values: list[Any]) -> Any:
-    """Fills `out` with the ranks' arrays, joined on axis 0. A number counts as one row."""
+    """Fills `out` with the ranks' arrays, joined on axis 0 or stacked. A number is one row."""
     if out is None:
         return values
     if isinstance(out, tuple):
@@ -109,8 +116,10 @@ def join(out: Any, values: list[Any]) -> Any:
         columns = zip(*values, strict=True)
         items = [join(own, list(column)) for own, column in zip(out, columns, strict=True)]
         return out if all(own is not None for own in out) else tuple(items)
-    parts = [np.atleast_1d(_as_array(value)) for value in values]
-    check_fit(out, *joined(parts), OutMismatchError)
+    parts = [_as_array(value) for value in values]
+    layout = joined(parts, out)
+    check_fit(out, *layout, OutMismatchError)
+    parts = [part[np.newaxis] if part.ndim < out.ndim else part for part in parts]
     if devices.is_array(out):
         return fill(out, np.concatenate(parts))
     np.concatenate(parts, out=libraries.to_host(out))

@@ -102,6 +102,10 @@ def test_out(comm, length):
     assert_same(comm.allreduce(x[::-1], out=x), total[::-1])
     x = own.copy()
     assert_same(comm.scan(x, out=x), fold(values[: comm.rank + 1]))
+    for options in ({}, {"compress": "lz4"}, *({"algorithm": a} for a in pc.algorithms("scan"))):
+        x = own.copy()
+        assert comm.scan(x, exclusive=True, out=x, **options) is (x if comm.rank else None)
+        assert_same(x, fold(values[: comm.rank or 1]))
 
     x, is_root = own.copy(), comm.rank == comm.size - 1
     assert comm.reduce(x, root=comm.size - 1, out=x) is (x if is_root else None)

@@ -69,6 +69,7 @@ def test_lossy_error_does_not_grow_with_ranks_or_scale(comm, compress):
             (comm.allreduce(own, "mean", compress=compress), sums[-1] / comm.size),
             (comm.reduce_scatter(own, compress=compress), sums[-1][comm.shard(length)]),
             (comm.scan(own, compress=compress), sums[comm.rank]),
+            (comm.scan(own, exclusive=True, compress=compress), [None, *sums][comm.rank]),
             (comm.reduce(own, compress=compress), None if comm.rank else sums[-1]),
         ]
         assert_same_bits(comm, results[0][0])

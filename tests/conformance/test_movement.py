@@ -126,5 +126,24 @@ def test_out_for_numbers_tuples_and_other_dtypes(comm):
     assert_same(pair, (np.zeros(2, int), np.ones(3)))
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (2, 3), (9000,)])
+def test_stacked_out(comm, shape):
+    whole = np.arange(comm.size * np.prod(shape)).reshape(comm.size, *shape)
+    for dtype, order in (("f8", "C"), ("f8", "F"), ("U5", "C")):
+        expected = whole.astype(dtype)
+        x, out = expected[comm.rank, ...], np.zeros_like(expected, order=order)
+        assert comm.gather(x, out=out) is gathered(comm, 0, out)
+        assert_same(out, np.zeros_like(out) if comm.rank else expected)
+        out[comm.rank] = x
+        assert comm.allgather(out[comm.rank, ...], out=out) is out
+        assert_same(out, expected)
+
+
+def test_arrays_that_differ_cannot_be_stacked(comm):
+    if comm.size > 1:
+        with pytest.raises(ValueError, match=r"float64\[2\].*float64\[1\].*stacked"):
+            comm.allgather(np.ones(1 if comm.rank else 2), out=np.empty((comm.size, 2)))
+
+
 def test_many_broadcasts_in_a_row(comm):
     assert [comm.broadcast(i) for i in range(300)] == list(range(300))

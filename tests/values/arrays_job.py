@@ -161,6 +161,30 @@ def outs(comm, lib):
     lib.same(comm.reduce_scatter(lib.make(own), counts=counts), total[: counts[comm.rank]])
 
 
+def alltoall_and_stacking(comm, lib):
+    parts = everyone(comm, (40 * comm.size, 3))
+    x = lib.make(parts[comm.rank])
+    expected = np.concatenate([np.split(part, comm.size)[comm.rank] for part in parts])
+    for compress in (None, "lz4"):
+        lib.same(comm.alltoall(x, compress=compress), expected)
+    lib.same(comm.alltoall(x[:, ::2]), expected[:, ::2])
+    counts = [len(x)] + [0] * (comm.size - 1)
+    lib.same(comm.alltoall(x, counts=counts), np.concatenate(parts)[: 0 if comm.rank else None])
+    for out in (
+        lib.zeros(np.stack(parts)),
+        lib.zeros(np.stack(parts).repeat(2, axis=2))[:, :, ::2],
+    ):
+        assert comm.allgather(x, out=out) is out
+        lib.same(out, np.stack(parts))
+    for compress in (None, "float16"):
+        out = lib.zeros(expected)
+        result = comm.scan(x, exclusive=True, out=out, compress=compress)
+        assert result is (out if comm.rank else None)
+        lib.same(out, sum(parts[: comm.rank], np.zeros_like(expected)))
+    assert comm.alltoall(x, out=x) is x
+    lib.same(x, expected)
+
+
 def containers(comm, lib):
     parts = everyone(comm)
     x, total, mean = lib.make(parts[comm.rank]), serial(parts, "sum"), serial(parts, "mean")
@@ -260,6 +284,7 @@ CHECKS = [
     shapes_and_strides,
     movement,
     outs,
+    alltoall_and_stacking,
     containers,
     whole_values,
     compression,

@@ -1,13 +1,14 @@
-"""Broadcast, scatter, gather and allgather of device arrays.
+"""Broadcast, scatter, gather, allgather and alltoall of device arrays.
 
 The ranks first exchange headers, which say what is coming. The data then goes by NCCL, or else
 through pinned memory, in one ordinary call for each chunk.
 """
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pycollective._collectives.calls import Call
@@ -18,6 +19,7 @@ from pycollective._transports import nccl
 from pycollective._values import arrays, devices, subclasses
 from pycollective._values import out as outs
 from pycollective._values.devices import Span
+from pycollective._values.libraries import ArrayLayout
 
 _A_GPU_ARRAY = Form.NAMED, "a GPU array"
 
@@ -124,7 +126,7 @@ def _gather(comm: Any, call: Call, x: Any, out: Any) -> Any:
         source, joined, targets = devices.contiguous(x), None, []
         if keeps and out is not None:
             with contextlib.suppress(OutMismatchError):  # it is raised once the data has moved
-                joined = devices.recv_buffer(out, outs.joined(headers))
+                joined = devices.recv_buffer(out, outs.joined(headers, out))
         if joined is not None:
             starts = [0, *itertools.accumulate(sizes)]
             targets = [Span(joined, a, b - a) for a, b in itertools.pairwise(starts)]
@@ -163,7 +165,52 @@ def _gather_by_host(comm: Any, call: Call, source: Span, targets: list[Span], lo
     with devices.staging_buffers(room) as down, devices.staging_buffers(room * len(targets)) as up:
         for start, (chunk,) in zip(starts, down.downloads([source], starts), strict=True):
             parts = [target.part(start, step) for target in targets]
-            offsets = [0, *itertools.accumulate(part.size for part in parts)]
-            collective(chunk, out=up.take()[: offsets[-1]] if parts else None, **_options(call))
-            for part, offset in zip(parts, offsets, strict=False):
-                up.upload(part, offset)
+            _receive_parts(up, parts, functools.partial(collective, chunk, **_options(call)))
+
+
+def _spans(x: Any, rows: list[int]) -> list[Span]:
+    row_size = math.prod(x.shape[1:]) * x.itemsize
+    starts = itertools.accumulate([0, *rows])
+    return [Span(x, a * row_size, (b - a) * row_size) for a, b in itertools.pairwise(starts)]
+
+
+def alltoall(comm: Any, call: Call, x: Any, rows: list[int], out: Any) -> Any:
+    """Sends `rows[i]` of the rows of `x` to rank i, and returns those that came."""
+    label = Form.NAMED, f"a GPU array of {x.dtype}[{', '.join([':', *map(str, x.shape[1:])])}]"
+    table = comm._context.run(call.codes(), label, lambda: comm._engine.allgather(rows))
+    received = [theirs[comm.rank] for theirs in table]
+    with _committed(comm), x.device:
+        result = devices.recv_buffer(out, ArrayLayout(x.dtype, (sum(received), *x.shape[1:])))
+        sources = _spans(devices.apart(devices.contiguous(x), result, None), rows)
+        targets = _spans(result, received)
+        steps: list[nccl.Step] = [
+            (action, span.address, span.size, peer)
+            for action, spans in (("send", sources), ("recv", targets))
+            for peer, span in enumerate(spans)
+        ]
+        if not _by_nccl(comm, call, steps):
+            longest = max(map(max, table)) * math.prod(x.shape[1:]) * x.itemsize
+            _alltoall_by_host(comm, call, sources, targets, longest)
+    return comm._context.or_refuse(lambda: outs.fill(out, result))
+
+
+def _alltoall_by_host(
+    comm: Any, call: Call, sources: list[Span], targets: list[Span], longest: int
+) -> None:
+    step = max(devices.CHUNK_BYTES // comm.size, 1)
+    starts, room = range(0, longest, step), min(step, longest) * comm.size
+    with devices.staging_buffers(room) as down, devices.staging_buffers(room) as up:
+        for start, chunks in zip(starts, down.downloads(sources, starts), strict=True):
+            _receive_parts(
+                up,
+                [target.part(start, step) for target in targets],
+                functools.partial(comm.alltoall, chunks, compress=call.compress),
+            )
+
+
+def _receive_parts(up: devices.StagingBuffers, parts: list[Span], call: Callable[..., Any]) -> None:
+    """Makes a call whose `out` is a staging buffer, and uploads that to the parts in turn."""
+    offsets = [0, *itertools.accumulate(part.size for part in parts)]
+    call(out=up.take()[: offsets[-1]] if parts else None)
+    for part, offset in zip(parts, offsets, strict=False):
+        up.upload(part, offset)

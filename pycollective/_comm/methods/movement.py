@@ -189,7 +189,7 @@ class Movement(BaseCommunicator):
             This rank's value. Its type and shape may differ from those of the other ranks.
         out : array or tuple of arrays, optional
             Where to write the ranks' arrays, joined on axis 0. It must have the exact dtype and
-            shape of that result.
+            shape of that result. With the shape `(size, *x.shape)`, it gets them stacked.
         compress : {"lz4"}, optional
             Compresses the data in transit, without loss. It pays on a network.
         algorithm : str, optional
@@ -220,6 +220,8 @@ class Movement(BaseCommunicator):
         ['rank 0', 'rank 1']
         >>> comm.allgather(np.full(2, comm.rank), out=np.empty(4, int))
         array([0, 0, 1, 1])
+        >>> comm.allgather(np.full(2, comm.rank), out=np.empty((2, 2), int))[1]
+        array([1, 1])
         """
 
     @overload
@@ -278,6 +280,83 @@ class Movement(BaseCommunicator):
         >>> comm = pc.init()
         >>> comm.gather(10 * comm.rank)  # rank 1 gets None
         [0, 10]
+        """
+
+    @overload
+    def alltoall(
+        self, items: Any, *, counts: Counts = None, out: ArrayT, compress: Lossless | None = None
+    ) -> ArrayT: ...
+    @overload
+    def alltoall(
+        self,
+        items: ArrayT,
+        *,
+        counts: Counts = None,
+        out: None = None,
+        compress: Lossless | None = None,
+    ) -> ArrayT: ...
+    @overload
+    def alltoall(
+        self, items: Sequence[T], *, out: None = None, compress: Lossless | None = None
+    ) -> list[T]: ...
+    @overload
+    def alltoall(
+        self, items: Sequence[Any], *, out: tuple[Any, ...], compress: Lossless | None = None
+    ) -> tuple[Any, ...]: ...
+    def alltoall(
+        self,
+        items: Any,
+        *,
+        counts: Counts = None,
+        out: Out = None,
+        compress: Lossless | None = None,
+    ) -> Any:
+        """Sends each rank its share of `items`, and returns the shares that came to this one.
+
+        Parameters
+        ----------
+        items : array, list or tuple
+            An array is split on axis 0. The ranks' arrays may differ in length, but not in dtype
+            or in their other axes. A list or tuple has one value for each rank, of any type.
+        counts : sequence of int, optional
+            How many rows of an array go to each rank. Ranks may pass different counts, and need
+            not know what they will receive. By default rows are divided as `numpy.array_split`
+            divides them.
+        out : array or tuple of arrays, optional
+            Where to write the rows that came. It must have their exact dtype and shape, and may
+            be `items`. The values of a list are written to it as in `allgather`.
+        compress : {"lz4"}, optional
+            Compresses the data in transit, without loss. It pays on a network.
+
+        Returns
+        -------
+        array or list
+            For an array, the rows that came, joined on axis 0 in rank order. For a list or tuple,
+            a list with one value from each rank. If `out` is given, it is filled and returned.
+
+        Raises
+        ------
+        TypeError
+            If `items` cannot be split or sent, or an argument has the wrong type.
+        ValueError
+            If there is not one item or count for each rank, the counts do not add up to the rows,
+            or `out` does not fit the result.
+        CollectiveError
+            If the ranks' calls differ, a rank has failed, or the timeout has run out.
+
+        Examples
+        --------
+        On rank 0 of 2 ranks:
+
+        >>> import numpy as np
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> comm.alltoall(np.arange(4) + 10 * comm.rank)  # rank 1 gets [2, 3, 12, 13]
+        array([ 0,  1, 10, 11])
+        >>> comm.alltoall(np.arange(4) + 10 * comm.rank, counts=[1, 3])
+        array([ 0, 10])
+        >>> comm.alltoall([f"{comm.rank} to {dest}" for dest in range(comm.size)])
+        ['0 to 0', '1 to 0']
         """
 
     def barrier(self) -> None:

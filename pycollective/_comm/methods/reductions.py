@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from numbers import Number
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from pycollective._comm.annotations import (
     ReduceOptions,
     ReduceScatterOptions,
     ReductionOptions,
+    ScanOptions,
     Shape,
     SplitT,
     T,
@@ -337,37 +338,67 @@ class Reductions(BaseCommunicator):
         x: Any,
         op: Op = "sum",
         *,
+        exclusive: Literal[False] = False,
         out: ArrayT,
         compress: Compression | None = None,
         algorithm: str | None = None,
     ) -> ArrayT: ...
     @overload
-    def scan(self, x: Subclass, op: Op = "sum", **options: Unpack[ReductionOptions]) -> Any: ...
+    def scan(self, x: Subclass, op: Op = "sum", **options: Unpack[ScanOptions]) -> Any: ...
     @overload
-    def scan(self, x: int, op: Arithmetic = "sum", **options: Unpack[ReductionOptions]) -> int: ...
+    def scan(self, x: int, op: Arithmetic = "sum", **options: Unpack[ScanOptions]) -> int: ...
     @overload
-    def scan(self, x: T, op: ClosedOp = "sum", **options: Unpack[ReductionOptions]) -> T: ...
+    def scan(self, x: T, op: ClosedOp = "sum", **options: Unpack[ScanOptions]) -> T: ...
     @overload
-    def scan(self, x: FloatT, op: Mean, **options: Unpack[ReductionOptions]) -> FloatT: ...
+    def scan(self, x: FloatT, op: Mean, **options: Unpack[ScanOptions]) -> FloatT: ...
     @overload
     def scan(
-        self, x: Integers[Shape], op: Mean, **options: Unpack[ReductionOptions]
+        self, x: Integers[Shape], op: Mean, **options: Unpack[ScanOptions]
     ) -> Doubles[Shape]: ...
     @overload
     def scan(
-        self, x: float | np.integer[Any] | np.bool_, op: Mean, **options: Unpack[ReductionOptions]
+        self, x: float | np.integer[Any] | np.bool_, op: Mean, **options: Unpack[ScanOptions]
     ) -> float: ...
     @overload
     def scan(
-        self, x: Mapping[K, float], op: Mean, **options: Unpack[ReductionOptions]
+        self, x: Mapping[K, float], op: Mean, **options: Unpack[ScanOptions]
     ) -> dict[K, float]: ...
     @overload
-    def scan(self, x: Mixed, op: Mean, **options: Unpack[ReductionOptions]) -> Any: ...
+    def scan(self, x: Mixed, op: Mean, **options: Unpack[ScanOptions]) -> Any: ...
+    @overload
     def scan(
         self,
         x: Any,
         op: Op = "sum",
         *,
+        exclusive: bool,
+        out: ArrayT,
+        compress: Compression | None = None,
+        algorithm: str | None = None,
+    ) -> ArrayT | None: ...
+    @overload
+    def scan(
+        self,
+        x: int,
+        op: Arithmetic = "sum",
+        *,
+        exclusive: bool,
+        **options: Unpack[ReductionOptions],
+    ) -> int | None: ...
+    @overload
+    def scan(
+        self, x: T, op: ClosedOp = "sum", *, exclusive: bool, **options: Unpack[ReductionOptions]
+    ) -> T | None: ...
+    @overload
+    def scan(
+        self, x: Any, op: Mean, *, exclusive: bool, **options: Unpack[ReductionOptions]
+    ) -> Any: ...
+    def scan(
+        self,
+        x: Any,
+        op: Op = "sum",
+        *,
+        exclusive: bool = False,
         out: Out = None,
         compress: Compression | None = None,
         algorithm: str | None = None,
@@ -379,7 +410,9 @@ class Reductions(BaseCommunicator):
         x : array, number, tuple, dict, Sparse or any object
             This rank's value, as in `allreduce`.
         op : str or callable, default "sum"
-            How to combine two values, as in `allreduce`. "mean" divides by `rank + 1`.
+            How to combine two values, as in `allreduce`. "mean" divides by their number.
+        exclusive : bool, default False
+            If True, this rank's own `x` is left out. Rank 0 then gets None, and ignores `out`.
         out : array or tuple of arrays, optional
             Where to write the result, as in `allreduce`.
         compress : {"lz4", "float16", "bfloat16"}, optional
@@ -390,7 +423,7 @@ class Reductions(BaseCommunicator):
         Returns
         -------
         same type as x
-            The combination of the values of ranks 0 to `rank`.
+            The combination of the values of ranks 0 to `rank`, or to `rank - 1` if `exclusive`.
 
         Raises
         ------
@@ -408,7 +441,7 @@ class Reductions(BaseCommunicator):
         >>> import pycollective as pc
         >>> comm = pc.init()
         >>> rows = 5 + comm.rank
-        >>> first_row = comm.scan(rows) - rows
+        >>> first_row = comm.scan(rows, exclusive=True) or 0
         >>> comm.allgather(first_row)
         [0, 5]
         """

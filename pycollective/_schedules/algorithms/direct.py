@@ -4,6 +4,7 @@ No rank forwards anything, so uneven shares cost nothing extra and an owner can 
 order; but a rank talks to all the others.
 
     gather, scatter, allgather   (p-1)α + (p-1)/p · nβ
+    alltoall                     the same, for n bytes a rank
     reduce_scatter               (p-1)α + (p-1)/p · n(β + γ)
     allreduce                    reduce_scatter, then allgather
 
@@ -46,6 +47,14 @@ def allgather(rank: int, size: int, root: int) -> Schedule:
 def allreduce(rank: int, size: int, root: int) -> Schedule:
     rounds = reduce_scatter(rank, size, root).rounds
     return Schedule(size, rounds + reverse(rounds))
+
+
+def alltoall(rank: int, size: int) -> Schedule:
+    """Block i is for rank i, and block size + i from it. Nothing else runs an alltoall, so it is
+    not among the algorithms to choose from."""
+    peers = [peer % size for peer in range(rank + 1, rank + size)]
+    sends = [send(peer, [peer]) for peer in peers]
+    return Schedule(2 * size, [sends + [receive(peer, [size + peer]) for peer in peers[::-1]]])
 
 
 def _moving(p: int) -> Cost:

@@ -33,6 +33,7 @@ def reduce(
     mean: bool,
     brain: bool,
     root: int,
+    exclusive: bool,
     values: Floats,
     starts: list[int],
     out: Floats | None,
@@ -65,7 +66,7 @@ def reduce(
             out[at : at + total.size] = total
             continue
         if collective == "scan":
-            results = executor.alltoall(engine, prefixes)
+            results = executor.alltoall(engine, [None, *prefixes[:-1]] if exclusive else prefixes)
         elif collective == "reduce":
             results = executor.gather(engine, _round(total, brain), root)
         else:
