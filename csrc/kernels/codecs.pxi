@@ -1,6 +1,6 @@
-# The loops of compression: shuffling bytes, and rounding floats to 16 bits.
+# The loops of compression: shuffling bytes, and rounding floats to 16 or 8 bits.
 
-from libc.math cimport frexp, ldexp
+from libc.math cimport INFINITY, NAN, ceil, frexp, ldexp
 from libc.string cimport memcpy
 
 ctypedef fused wide:
@@ -10,6 +10,7 @@ ctypedef fused wide:
 cdef enum:
     GROUP = 256  # values that share one scale
     TOP = 15     # a group's largest finite magnitude is scaled to just under 2**TOP
+    STEPS = 126  # from 0 to a group's largest magnitude, in 8 bits. Beyond them ±127 is infinite, and -128 NaN
 
 SCALE_GROUP = GROUP
 
@@ -97,28 +98,76 @@ cdef void restore_groups(wide *out, const half *rounded, size_t n, bint add) noe
         out, rounded, exponents, n = out + count, rounded + count, exponents + 1, n - count
 
 
-def rounded_length(size_t n):
-    """How many 16-bit integers n rounded values take: one each, and an exponent for each group."""
-    return n + (n + GROUP - 1) // GROUP
+cdef void quantize_groups(uint16_t *out, const wide *values, size_t n) noexcept nogil:
+    """Each group has an exponent as above, and its largest magnitude after that scaling, rounded up."""
+    cdef int8_t *codes = <int8_t *>out
+    cdef int16_t *scales = <int16_t *>(out + (n + 1) // 2)
+    cdef int exponent, limit = 128 if wide is float else 1024
+    cdef size_t count
+    cdef double top
+    cdef wide scale, per_step
+    cdef float steps, special, magic = 3 << 22  # adding it rounds to an integer
+    if n % 2:
+        codes[n] = 0
+    while n:
+        count = min(n, <size_t>GROUP)
+        top = largest_finite[wide](values, count)
+        frexp(top, &exponent)
+        scales[0] = min(TOP - exponent, limit - 2)
+        scales[1] = <int16_t>max(min(ceil(ldexp(top, scales[0])), (1 << TOP) - 1), 1)
+        scale, per_step = <wide>ldexp(1, scales[0]), <wide>STEPS / scales[1]
+        for i in range(count):
+            steps = <float>(values[i] * scale * per_step)
+            special = STEPS + 1 if steps > 0 else -STEPS - 1 if steps < 0 else -STEPS - 2
+            steps = steps + magic - magic
+            codes[i] = <int8_t><int32_t>(steps if steps * steps <= STEPS * STEPS else special)
+        codes, values, scales, n = codes + count, values + count, scales + 2, n - count
 
 
-def round_values(const wide[::1] values, uint16_t[::1] rounded, bint brain):
-    """Scales each group of values, and rounds it to float16, or to bfloat16 if `brain`."""
+cdef void dequantize_groups(wide *out, const uint16_t *rounded, size_t n, bint add) noexcept nogil:
+    cdef const int8_t *codes = <const int8_t *>rounded
+    cdef const int16_t *scales = <const int16_t *>(rounded + (n + 1) // 2)
+    cdef size_t count
+    cdef wide scale, step, code, infinity = INFINITY, nan = NAN
+    while n:
+        count = min(n, <size_t>GROUP)
+        scale, step = <wide>ldexp(1, -scales[0]), <wide>scales[1] / STEPS
+        for i in range(count):
+            code = codes[i]
+            code = code * (1 if code * code <= STEPS * STEPS else infinity if code > -STEPS - 2 else nan)
+            out[i] = (out[i] if add else 0) + code * step * scale
+        out, codes, scales, n = out + count, codes + count, scales + 2, n - count
+
+
+def rounded_length(size_t n, str form):
+    """How many 16-bit integers n values take in a `form`, which is "float16", "bfloat16" or "int8"."""
+    cdef size_t groups = (n + GROUP - 1) // GROUP
+    return (n + 1) // 2 + 2 * groups if form == "int8" else n + groups
+
+
+def round_values(const wide[::1] values, uint16_t[::1] rounded, str form):
+    """Scales each group of values, and rounds it to the `form`."""
     cdef size_t n = values.shape[0]
-    assert rounded.shape[0] == rounded_length(n)
+    cdef bint quantizes = form == "int8", brain = form == "bfloat16"
+    assert rounded.shape[0] == rounded_length(n, form)
     with nogil:
-        if n and brain:
+        if n and quantizes:
+            quantize_groups(&rounded[0], <wide *>&values[0], n)
+        elif n and brain:
             round_groups(<bfloat16 *>&rounded[0], <wide *>&values[0], n)
         elif n:
             round_groups(<float16 *>&rounded[0], <wide *>&values[0], n)
 
 
-def restore_values(wide[::1] values, const uint16_t[::1] rounded, bint brain, bint add):
+def restore_values(wide[::1] values, const uint16_t[::1] rounded, str form, bint add):
     """Undoes round_values, into `values`; or with `add`, adds to them."""
     cdef size_t n = values.shape[0]
-    assert rounded.shape[0] == rounded_length(n)
+    cdef bint quantizes = form == "int8", brain = form == "bfloat16"
+    assert rounded.shape[0] == rounded_length(n, form)
     with nogil:
-        if n and brain:
+        if n and quantizes:
+            dequantize_groups(&values[0], &rounded[0], n, add)
+        elif n and brain:
             restore_groups(&values[0], <bfloat16 *>&rounded[0], n, add)
         elif n:
             restore_groups(&values[0], <float16 *>&rounded[0], n, add)

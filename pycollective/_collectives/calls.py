@@ -8,6 +8,7 @@ import numpy as np
 from pycollective._core.codes import (
     COLLECTIVES,
     COMPRESSIONS,
+    LOSSY_COMPRESSIONS,
     NAMED_OPS,
     OPS,
     ORDERED_OPS,
@@ -55,7 +56,7 @@ class Call(NamedTuple):
 
     @property
     def lossy(self) -> bool:
-        return self.compress in ("float16", "bfloat16")
+        return self.compress in LOSSY_COMPRESSIONS
 
 
 def integer(name: str, value: Any) -> int:

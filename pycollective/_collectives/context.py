@@ -23,6 +23,9 @@ class Context:
     nccl: Nccl
     plans: dict[int, Any] = field(default_factory=dict)  # of dicts, least recently used first
     plans_made: int = 0
+    # While this is a list, a lossy sum appends what this rank's roundings left out. Over all ranks,
+    # those add up to the exact sum less the result.
+    rounding_errors: list[Any] | None = None
     _parsed: dict[tuple[Any, ...], tuple[Call, tuple[int, ...]]] = field(default_factory=dict)
 
     def parse(

@@ -16,7 +16,7 @@ from pycollective._collectives import elementwise, whole
 from pycollective._collectives.calls import Call
 from pycollective._collectives.context import Context
 from pycollective._collectives.cuda import device
-from pycollective._collectives.dict_plan import DictPlan
+from pycollective._collectives.dict_plan import DictPlan, use_of
 from pycollective._core.codes import ELEMENTWISE_OPS, UNIVERSAL_OPS, Bundle, Op
 from pycollective._values import _aliases, _columns, _keys, attributes, devices, dicts, libraries
 from pycollective._values.dicts import DICTS, Dict
@@ -139,10 +139,11 @@ def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = Fal
         own.column,
         own.digest,
     )
+    use = use_of(context, call)
     known = [
         number
         for number, plan in context.plans.items()
-        if plan.use == (call.collective, call.root) and _keys.same(plan.own, keys)
+        if plan.use == use and _keys.same(plan.own, keys)
     ]
     header = own.type_name, len(keys), known, digest, own.together
     headers = engine.allgather(header, True)

@@ -131,17 +131,19 @@ def _lossy_dtype(x: Array) -> type:
 
 
 def _run_lossy(context: Context, call: Call, values: Array, starts: list[int], out: Array) -> None:
-    lossy.reduce(
+    errors = None
+    if context.rounding_errors is not None:
+        context.rounding_errors.append(errors := np.zeros(values.size, values.dtype))
+    lossy.Reduction(
         context.engine,
+        () if call.collective == "scan" or call.forced else context.selector.teams,
         call.collective,
+        str(call.compress),
         mean=call.op == "mean",
-        brain=call.compress == "bfloat16",
         root=call.root,
         exclusive=call.exclusive,
-        values=values.reshape(-1),
-        starts=starts,
-        out=out.reshape(-1) if context.keeps_result(call) else None,
-    )
+        errors=errors,
+    ).run(values.reshape(-1), starts, out.reshape(-1) if context.keeps_result(call) else None)
 
 
 def _reduce_lossy(

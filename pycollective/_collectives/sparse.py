@@ -8,6 +8,7 @@ from pycollective._collectives import whole
 from pycollective._collectives.calls import Call
 from pycollective._collectives.context import Context
 from pycollective._schedules import executor
+from pycollective._schedules.owners import send_to_owners
 from pycollective._values import numbers
 from pycollective._values.sparse import SPARSE, Sparse, add
 
@@ -43,7 +44,8 @@ def _sum(context: Context, call: Call, own: Sparse) -> Sparse | None:
         return _sum_densely(context, call, own, span)
     share: Sparse | None = own
     if engine.size > 2 or call.collective == "reduce_scatter":
-        share = _add_up(executor.alltoall(engine, SPARSE.split(own, engine.size, None)))
+        shares, teams = SPARSE.split(own, engine.size, None), context.selector.teams
+        share = _add_up(send_to_owners(engine, teams, shares, lambda _, parts: _add_up(parts)))
     if call.collective == "reduce_scatter":
         return share
     return _add_up(executor.gather(engine, share, context.collector(call)))

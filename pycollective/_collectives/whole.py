@@ -30,7 +30,8 @@ def run(context: Context, call: Call, held: dict[int, Any], op: Op) -> Any:
     name = call.algorithm
     if call.collective == "allreduce" and call.op == "function" and not call.forced:
         name = None if context.selector.teams else "binomial"  # one rank computes each result
-    schedule = context.selector.schedule(call.collective, name, call.root, 0, in_order=True)
+    commutes = call.op in ("union", "intersection") and isinstance(held[0], set | frozenset)
+    schedule = context.selector.schedule(call.collective, name, call.root, 0, True, commutes)
     run_on_values(context.engine, schedule, held, lambda a, b: kind.combine(a, b, op))
     if call.exclusive:
         held[0] = shift(context.engine, held[0])

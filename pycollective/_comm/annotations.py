@@ -10,7 +10,7 @@ from pycollective._values.sparse import Sparse
 
 Transport = Literal["auto", "shm", "tcp", "mpi"]
 Lossless = Literal["lz4"]
-Compression = Literal[Lossless, "float16", "bfloat16"]
+Compression = Literal[Lossless, "float16", "bfloat16", "int8"]
 
 Mean = Literal["mean"]
 Arithmetic = Literal["sum", "prod"]  # of Python's bools, these give an int

@@ -23,7 +23,8 @@ OPS = ("", *NAMED_OPS, "function")
 UNIVERSAL_OPS = ("first", "last", "function")
 ORDERED_OPS = ("concat", *UNIVERSAL_OPS)
 
-COMPRESSIONS = (None, "lz4", "float16", "bfloat16")
+LOSSY_COMPRESSIONS = ("float16", "bfloat16", "int8")
+COMPRESSIONS = (None, "lz4", *LOSSY_COMPRESSIONS)
 
 # The algorithms that are no schedule. "native" is the transport's own collective where it has one.
 BUILT_IN_ALGORITHMS = (None, "native")

@@ -46,7 +46,7 @@ class Algorithm(NamedTuple):
     cost: Callable[[int], Cost]  # of size
     ordered: bool = False  # operands always meet in rank order
     whole: bool = False  # it does not cut the value, or a rank's share, any further
-    fixed_peers: bool = False  # a rank talks to its two neighbours only
+    fixed_peers: bool = False  # a rank talks to the same few neighbours in every round
     pipelined: Callable[[int], int] | None = None  # its blocks, if passes follow without a gap
 
 

@@ -12,6 +12,7 @@ from pycollective._schedules.algorithms import (
     recursive_halving,
     ring,
     two_level,
+    two_trees,
 )
 from pycollective._schedules.schedule import Algorithm, Schedule, slice_bytes
 
@@ -23,6 +24,7 @@ TABLE: dict[str, dict[str, Algorithm]] = {
     "recursive_halving": recursive_halving.COLLECTIVES,
     "ring": ring.COLLECTIVES,
     "chain": chain.COLLECTIVES,
+    "two_trees": two_trees.COLLECTIVES,
 }
 
 NAMES = (*BUILT_IN_ALGORITHMS, *TABLE)  # by code
@@ -87,7 +89,7 @@ def algorithms(collective: str) -> tuple[str, ...]:
     --------
     >>> import pycollective as pc
     >>> pc.algorithms("broadcast")
-    ('binomial', 'chain', 'native')
+    ('binomial', 'chain', 'two_trees', 'native')
     """
     known = sorted({name for row in TABLE.values() for name in row})
     if collective not in known:
@@ -124,16 +126,27 @@ class Selector(NamedTuple):
     transport: str  # the slowest kind in use
     teams: two_level.Teams = ()  # none unless there are two levels
 
+    def teams_for(self, in_order: bool) -> two_level.Teams:
+        """The teams, unless operands must meet in rank order and some team is no run of ranks."""
+        runs = all(team[-1] - team[0] == len(team) - 1 for team in self.teams)
+        return self.teams if runs or not in_order else ()
+
     def schedule(
-        self, collective: str, name: str | None, root: int, nbytes: int, in_order: bool = False
+        self,
+        collective: str,
+        name: str | None,
+        root: int,
+        nbytes: int,
+        in_order: bool = False,
+        commutes: bool = False,
     ) -> Schedule:
-        """The schedule for `nbytes` in all, by the named algorithm or else the cheapest."""
+        """The schedule for `nbytes` in all, by the named algorithm or else the cheapest. With
+        `in_order` it keeps values whole, and unless the op `commutes`, in rank order."""
         if collective == "alltoall":
             return direct.alltoall(self.rank, self.size)
         if name in TABLE:
             return TABLE[name][collective].schedule(self.rank, self.size, root)
-        runs = all(team[-1] - team[0] == len(team) - 1 for team in self.teams)
-        levels = self.teams and collective in two_level.COLLECTIVES and (runs or not in_order)
+        levels = collective in two_level.COLLECTIVES and self.teams_for(in_order and not commutes)
         parties = len(self.teams) if levels else self.size
         best = TABLE[cheapest(self.transport, collective, parties, nbytes, in_order)[0]][collective]
         if levels:

@@ -4,7 +4,7 @@ import pytest
 import pycollective as pc
 from tests.serial import assert_same, assert_same_bits, check_reductions, fold
 
-ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
+ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "int8": 2 / 251}  # of values from 1 to 2
 
 
 def mostly_zero(rank, length):
@@ -86,6 +86,15 @@ def test_lossy_keeps_special_values(comm, compress):
     x = np.array([np.inf, np.nan, 0, top if comm.rank == 0 else 0], "f4")
     assert comm.allreduce(x, out=x, compress=compress) is x
     np.testing.assert_allclose(x, [np.inf, np.nan, 0, top], rtol=0.01)
+
+
+def test_the_ranks_know_what_rounding_left_out(comm):
+    values = [np.random.default_rng(rank).normal(size=3001) for rank in range(comm.size)]
+    comm._context.rounding_errors = errors = []
+    result = comm.allreduce(values[comm.rank], compress="int8")
+    comm._context.rounding_errors = None
+    assert abs(result - fold(values)).max() > 1e-3
+    np.testing.assert_allclose(result + comm.allreduce(errors[0]), fold(values), atol=1e-12)
 
 
 def test_lossy_tuples_keep_other_leaves_exact(comm):

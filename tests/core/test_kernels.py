@@ -64,13 +64,30 @@ def test_shuffle(kernels):
         assert restored.tobytes() == data.tobytes()
 
 
+def round_trip(kernels, values, form):
+    rounded = np.empty(kernels.rounded_length(len(values), form), "u2")
+    kernels.round_values(values, rounded, form)
+    kernels.restore_values(restored := np.empty_like(values), rounded, form, False)
+    return restored
+
+
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 def test_rounding_is_the_formats_own(kernels, half):
     values = np.random.default_rng(0).uniform(0.01, 100, 1000).astype("f4")
-    rounded, restored = np.empty(kernels.rounded_length(1000), "u2"), np.empty_like(values)
-    kernels.round_values(values, rounded, half is not np.float16)
-    kernels.restore_values(restored, rounded, half is not np.float16, False)
+    restored = round_trip(kernels, values, np.dtype(half).name)
     assert np.array_equal(restored, values.astype(half).astype("f4"))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_int8_is_within_half_a_step_of_each_group(kernels, dtype):
+    limits, rng = np.finfo(dtype), np.random.default_rng(0)
+    scales = [limits.max, limits.max / 3, 1e10, 1, 1e-10, limits.tiny, 0]
+    groups = np.array([rng.uniform(-1, 1, 256) * scale for scale in scales], dtype)
+    groups[0, 0] = limits.max
+    restored = round_trip(kernels, groups.ravel(), "int8").reshape(groups.shape)
+    assert (abs(restored - groups).T <= abs(groups).max(axis=1) / 251).all()
+    odd = np.array([np.inf, -np.inf, np.nan, 0, -2], dtype)
+    np.testing.assert_allclose(round_trip(kernels, odd, "int8"), odd, rtol=1e-6)
 
 
 def test_hmac_against_hashlib():

@@ -117,6 +117,6 @@ def test_public_names():
     assert {"ring", "recursive_halving", "recursive_doubling", "native"} < set(
         pc.algorithms("allreduce")
     )
-    assert pc.algorithms("broadcast") == ("binomial", "chain", "native")
+    assert pc.algorithms("broadcast") == ("binomial", "chain", "two_trees", "native")
     with pytest.raises(ValueError, match="'allreduce'"):
         pc.algorithms("all_reduce")

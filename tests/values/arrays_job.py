@@ -231,7 +231,7 @@ def whole_values(comm, lib):
 def compression(comm, lib):
     parts = everyone(comm, (300,), "float32")
     x, total = lib.make(parts[comm.rank]), serial(parts, "sum")
-    for compress in ("lz4", "float16", "bfloat16"):
+    for compress in ("lz4", "float16", "bfloat16", "int8"):
         lib.same(comm.allreduce(x, compress=compress), total)
         lib.same(comm.reduce_scatter(x, compress=compress), total[comm.shard(300)])
     counts = lib.make(np.array([10**9 + 1]))

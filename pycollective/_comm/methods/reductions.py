@@ -115,9 +115,9 @@ class Reductions(BaseCommunicator):
         out : array or tuple of arrays, optional
             Where to write the result, which must have its exact dtype and shape. It may be `x`.
             In a tuple, None stands for an item to return as usual.
-        compress : {"lz4", "float16", "bfloat16"}, optional
+        compress : {"lz4", "float16", "bfloat16", "int8"}, optional
             How to compress the data in transit, which pays on a network. "lz4" is lossless. The
-            others send 16 bits a value, and apply to sums and means of float arrays.
+            others send 16 or 8 bits a value, and apply to sums and means of float arrays.
         algorithm : str, optional
             Forces one of `pycollective.algorithms("allreduce")`.
 
@@ -207,7 +207,7 @@ class Reductions(BaseCommunicator):
             The rank that gets the result. Every rank must name the same one.
         out : array or tuple of arrays, optional
             Where the root writes the result, as in `allreduce`. The other ranks ignore it.
-        compress : {"lz4", "float16", "bfloat16"}, optional
+        compress : {"lz4", "float16", "bfloat16", "int8"}, optional
             How to compress the data in transit, as in `allreduce`.
         algorithm : str, optional
             Forces one of `pycollective.algorithms("reduce")`.
@@ -301,7 +301,7 @@ class Reductions(BaseCommunicator):
             `numpy.array_split` divides them.
         out : array or tuple of arrays, optional
             Where to write this rank's share, which must have its exact dtype and shape.
-        compress : {"lz4", "float16", "bfloat16"}, optional
+        compress : {"lz4", "float16", "bfloat16", "int8"}, optional
             How to compress the data in transit, as in `allreduce`.
         algorithm : str, optional
             Forces one of `pycollective.algorithms("reduce_scatter")`.
@@ -415,7 +415,7 @@ class Reductions(BaseCommunicator):
             If True, this rank's own `x` is left out. Rank 0 then gets None, and ignores `out`.
         out : array or tuple of arrays, optional
             Where to write the result, as in `allreduce`.
-        compress : {"lz4", "float16", "bfloat16"}, optional
+        compress : {"lz4", "float16", "bfloat16", "int8"}, optional
             How to compress the data in transit, as in `allreduce`.
         algorithm : str, optional
             Forces one of `pycollective.algorithms("scan")`.

@@ -165,7 +165,7 @@ class SGDClassifier(LinearClassifier):
     every : int or None, default=None
         The rows that a rank steps through between two exchanges. None chooses enough that the steps
         outweigh the exchange, and at least 1,000.
-    compress : {None, "lz4", "float16", "bfloat16"}, default=None
+    compress : {None, "lz4", "float16", "bfloat16", "int8"}, default=None
         How to compress what the ranks send, as in `Communicator.allreduce`. It needs
         sync="average".
     comm : Communicator or None, default=None
@@ -225,7 +225,7 @@ class SGDClassifier(LinearClassifier):
         sync: Literal["average", "async", "stale"] = "average",
         staleness: int = 2,
         every: int | None = None,
-        compress: Literal["lz4", "float16", "bfloat16"] | None = None,
+        compress: Literal["lz4", "float16", "bfloat16", "int8"] | None = None,
         comm: pc.Communicator | None = None,
     ) -> None:
         self.loss = loss

@@ -5,6 +5,7 @@ not the large value. Treating the mean change as a gradient for an outer optimis
 momentum gives DiLoCo (Douillard and others, 2023).
 """
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ import pycollective as pc
 from pycollective.train._base.arguments import check_choice, check_integer, check_real, on_host
 from pycollective.train._base.consistency import all_or_raise, require_same
 from pycollective.train._base.serial import comm_or_serial
+from pycollective.train._sync.feedback import ErrorFeedback
 from pycollective.train._sync.parameters import Parameters
 
 # A warm-up from a rate of 0, or gradients that accumulate, change nothing for some steps.
@@ -38,8 +40,9 @@ class ParameterAverager:
         The ranks that take part. None means only this process, even under a launcher.
     every : int, default=1
         The number of steps between two averagings.
-    compress : {None, "lz4", "float16", "bfloat16"}, default=None
-        How to compress what the ranks send, as in `Communicator.allreduce`.
+    compress : {None, "lz4", "float16", "bfloat16", "int8"}, default=None
+        How to compress what the ranks send, as in `Communicator.allreduce`. With "int8", what
+        rounding leaves out of one round is carried over to the next.
     outer_lr : float, default=1.0
         The learning rate of the outer step along the mean change. DiLoCo uses 0.7.
     outer_momentum : float, default=0.0
@@ -79,7 +82,7 @@ class ParameterAverager:
         comm: pc.Communicator | None,
         *,
         every: int = 1,
-        compress: Literal["lz4", "float16", "bfloat16"] | None = None,
+        compress: Literal["lz4", "float16", "bfloat16", "int8"] | None = None,
         outer_lr: float = 1.0,
         outer_momentum: float = 0.0,
     ) -> None:
@@ -87,7 +90,7 @@ class ParameterAverager:
             self._every = check_integer("every", every, 1)
             self._rate = check_real("outer_lr", outer_lr, positive=True)
             self._momentum = check_real("outer_momentum", outer_momentum, 1)
-            check_choice("compress", compress, None, "lz4", "float16", "bfloat16")
+            check_choice("compress", compress, None, "lz4", "float16", "bfloat16", "int8")
             return Parameters(params)
 
         self._comm = comm_or_serial(comm)
@@ -103,6 +106,8 @@ class ParameterAverager:
 
         with self._params.device:
             self._change = self._params.zeros()
+            feeds_back = compress == "int8" and self._comm.size > 1
+            self._feedback = ErrorFeedback(self._params, self._comm) if feeds_back else None
             self._velocity = self._params.zeros() if self._momentum else 0
             self._agreed = self._comm.broadcast(self._params.read(self._params.zeros()))
             self._params.write(self._agreed)
@@ -178,11 +183,16 @@ class ParameterAverager:
         steps = self._steps if self._samples else 0
         changed = self._changed or bool(steps and on_host(change).any())
         abandoned = self._params.abandoned(change) if steps else []
+        if self._feedback:
+            change += self._feedback.residual
         change *= self._samples
         counts = int(working), steps, int(changed), len(abandoned)
-        change, samples, workers, steps, changed_ranks, losses = self._comm.allreduce(
-            (change, self._samples, *counts), compress=self._compress
-        )
+        with self._feedback.recording() if self._feedback else contextlib.nullcontext():
+            change, samples, workers, steps, changed_ranks, losses = self._comm.allreduce(
+                (change, self._samples, *counts), compress=self._compress
+            )
+        if self._feedback and samples:
+            self._feedback.update(self._samples, samples)
         self._steps, self._samples = 0, 0.0
         if samples:
             change /= samples

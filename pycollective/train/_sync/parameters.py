@@ -94,6 +94,9 @@ class Parameters:
     def zeros(self) -> Any:
         return self._library.zeros(self._places[-1].stop, self._dtype)
 
+    def from_host(self, flat: Any) -> Any:
+        return self._library.asarray(flat)
+
     def read(self, flat: Any) -> Any:
         for param, place in zip(self._params, self._places, strict=True):
             part, values = _pair(flat[place], param)
