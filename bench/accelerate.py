@@ -1,9 +1,10 @@
 """Times pycollective.mpi.accelerate against bare mpi4py, in the same run.
 
-    mpirun -np 2 python bench/accelerate.py [--all]
+    mpirun -np 2 python bench/accelerate.py [--all] [--fft]
 
 The target is an Allreduce 1.5 times as fast as MPICH's, at 8 B and at 1 MiB; the exit status is 1
-if it is missed. --all adds the other collectives, which have no target.
+if it is missed. --all adds the other collectives, which have no target. --fft adds the transforms of
+mpi4py-fft, which pip builds against FFTW (Debian's libfftw3-dev); they must not be slower.
 """
 
 import argparse
@@ -29,6 +30,7 @@ BUFFER_CALLS = {
     "Allreduce in place": lambda c, x, y, whole: c.Allreduce(MPI.IN_PLACE, x),
     "Reduce": lambda c, x, y, whole: c.Reduce(x, y),
     "Scan": lambda c, x, y, whole: c.Scan(x, y),
+    "Exscan": lambda c, x, y, whole: c.Exscan(x, y),
     "Reduce_scatter_block": lambda c, x, y, whole: c.Reduce_scatter_block(whole, y),
     "Bcast": lambda c, x, y, whole: c.Bcast(x),
     "Scatter": lambda c, x, y, whole: c.Scatter(whole, y),
@@ -37,6 +39,11 @@ BUFFER_CALLS = {
     "Gatherv": lambda c, x, y, whole: c.Gatherv(x, [whole, [x.size] * size]),
     "Allgather": lambda c, x, y, whole: c.Allgather(x, whole),
     "Allgatherv": lambda c, x, y, whole: c.Allgatherv(x, [whole, [x.size] * size]),
+    "Alltoall": lambda c, x, y, whole: c.Alltoall(x, y),
+    "Alltoall in place": lambda c, x, y, whole: c.Alltoall(MPI.IN_PLACE, x),
+    "Alltoallv": lambda c, x, y, whole: c.Alltoallv(
+        *([z, [x.size // size] * size] for z in (x, y))
+    ),
 }
 OBJECT_CALLS = {
     "barrier": lambda c, x: c.barrier(),
@@ -47,6 +54,7 @@ OBJECT_CALLS = {
     "scatter": lambda c, x: c.scatter([x] * size),
     "gather": lambda c, x: c.gather(x),
     "allgather": lambda c, x: c.allgather(x),
+    "alltoall": lambda c, x: c.alltoall([x] * size),
 }
 OBJECTS = {"a float": 1.5, "1,000 ints": list(range(1000)), "1 MiB array": np.ones(1 << 17)}
 
@@ -82,14 +90,46 @@ def compare(call, arguments, written=()):
 
 def compare_buffers(name, nbytes):
     call, results = BUFFER_CALLS[name], []
+    if name.startswith("Alltoall"):
+        nbytes = max(nbytes // (8 * size), 1) * 8 * size
     for comm in (bare, ours):
         x = np.arange(nbytes / 8) + rank
         results.append((x, np.zeros_like(x), np.arange(x.size * size) * 2.0))
         call(comm, *results[-1])
-    assert all(map(np.array_equal, *results)), f"{name} of {nbytes} B is wrong"
+    undefined = name == "Exscan" and rank == 0
+    assert undefined or all(map(np.array_equal, *results)), f"{name} of {nbytes} B is wrong"
     x, y, whole = (np.zeros_like(array) for array in results[0])
     given = whole if "catter" in name else x
     return compare(call, (x, y, whole), [given] if nbytes > 1024 else [])
+
+
+def compare_ffts(n):
+    """Yields the times of a real n³ transform there and back, and then of its transposes alone."""
+    from mpi4py_fft import PFFT, newDistArray
+
+    plans = {id(comm): PFFT(comm, (n, n, n), dtype=float) for comm in (bare, ours)}
+    u = newDistArray(plans[id(bare)], False)
+    u[:] = np.random.default_rng(rank).random(u.shape)
+    assert np.array_equal(*(plan.forward(u) for plan in plans.values())), "the FFT is wrong"
+
+    def transform(comm):
+        plans[id(comm)].backward(plans[id(comm)].forward(u))
+
+    sides = [
+        (np.ones(one.subshapeA, one.dtype), np.ones(one.subshapeB, one.dtype))
+        for one in plans[id(bare)].transfer
+    ]
+
+    def transpose(comm):
+        for transfer, (a, b) in zip(plans[id(comm)].transfer, sides, strict=True):
+            if transfer.comm.size > 1:
+                transfer.forward(a, b)
+                transfer.backward(b, a)
+
+    yield f"mpi4py-fft, {n}³", compare(transform, ())
+    yield f"mpi4py-fft's Alltoallw between ranks, {n}³", compare(transpose, ())
+    for plan in plans.values():
+        plan.destroy()
 
 
 def report(verdict, case, theirs, own):
@@ -100,18 +140,23 @@ def report(verdict, case, theirs, own):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--all", action="store_true")
-everything, missed = parser.parse_args().all, False
+parser.add_argument("--fft", action="store_true")
+options, missed = parser.parse_args(), False
 for name in BUFFER_CALLS:
     for label, nbytes in SIZES.items():
         has_target = name.startswith("Allreduce") and label in ("8 B", "1 MiB")
-        if has_target or everything:
+        if has_target or options.all:
             theirs, own = compare_buffers(name, nbytes)
             met = theirs / own >= TARGET
             missed |= has_target and not met
             verdict = "" if not has_target else "met" if met else "MISSED"
             report(verdict, f"{name}, {label}", theirs, own)
-for name, call in OBJECT_CALLS.items() if everything else ():
+for name, call in OBJECT_CALLS.items() if options.all else ():
     for label, value in {"no data": None}.items() if name == "barrier" else OBJECTS.items():
         assert repr(call(ours, value)) == repr(call(bare, value)), f"{name} of {label} is wrong"
         report("", f"{name}, {label}", *compare(call, (value,)))
+for n in (32, 64, 128) if options.fft else ():
+    for case, (theirs, own) in compare_ffts(n):
+        missed |= own > theirs
+        report("MISSED" if own > theirs else "met", case, theirs, own)
 sys.exit(missed)

@@ -25,17 +25,25 @@ GLOO = {
     "allgather": "dist.all_gather_single(tout, tx)",
     "gather": "dist.gather(tx, outs)",
     "scatter": "dist.scatter(tout, xs)",
+    "alltoall": "dist.all_to_all_single(tout, tx)",
     "fresh": "out = x.copy(); dist.all_reduce(from_numpy(out))",
 }
 
-# Our statement and mpi4py's for each kind of value. Both leave the part to be checked in `out`.
-OTHER_VALUES = {
+# Our statement and mpi4py's for the other calls. Both leave the part to be checked in `out`.
+OTHER_CALLS = {
     "fresh": ("out = comm.allreduce(x)", "out = empty(len(x)); world.Allreduce(x, out)"),
     "float": ("out = comm.allreduce(value)", "out = world.allreduce(value)"),
     "pair": (
         "loss, out = comm.allreduce((value, x))",
         "loss = world.allreduce(value); out = empty(len(x)); world.Allreduce(x, out)",
     ),
+    "alltoall": ("comm.alltoall(x, out=out)", "world.Alltoall(x, out)"),
+    "dict": ("out = comm.broadcast(settings)['rate']", "out = world.bcast(settings)['rate']"),
+    "ints": ("out = comm.allgather(ints)[-1][-1]", "out = world.allgather(ints)[-1][-1]"),
+}
+OBJECTS = {
+    "settings": {"rate": 0.1, "epochs": 30, "loss": "hinge", "shuffle": True},
+    "ints": list(range(1000)),
 }
 
 
@@ -72,10 +80,10 @@ class Mpi:
         self.version = ".".join(map(str, MPI.get_vendor()[1]))
 
     def contender(self, kind, case):
-        if kind not in OTHER_VALUES:
+        if kind not in OTHER_CALLS:
             return bench_cases.mpi4py(kind, case, self.module)
         names = {"world": self.module.COMM_WORLD, "empty": np.empty, "value": case.x.item(0)}
-        return Contender(OTHER_VALUES[kind][1], case, names)
+        return Contender(OTHER_CALLS[kind][1], case, names | OBJECTS)
 
     def close(self):
         pass
@@ -127,19 +135,29 @@ def overlapped(comm, case):
     return {"ours": both, "allreduce": allreduce, "computation": computing(steps)}
 
 
+def case_for(comm, name, size):
+    if name == "alltoall":  # what comes is each rank's part of a scatter
+        case = bench_cases.make_case(comm, "scatter", size)
+        expected = np.concatenate([case.expected + rank for rank in range(comm.size)])
+        return case._replace(out=np.empty_like(expected), expected=expected)
+    case = bench_cases.make_case(
+        comm, name if name in bench_cases.COLLECTIVES else "allreduce", size
+    )
+    expected = {"dict": OBJECTS["settings"]["rate"], "ints": OBJECTS["ints"][-1]}
+    return case._replace(expected=expected.get(name, case.expected))
+
+
 def contenders(comm, peer, kind, size):
     """Returns the statements to time for one cell, by name.
 
-    `kind` is a collective, a key of OTHER_VALUES, or "shared" for comm.empty's arrays; those are
+    `kind` is a collective, a key of OTHER_CALLS, or "shared" for comm.empty's arrays; those are
     compared with the peer. "forced.COLLECTIVE", "overlap" and the compressions are compared with
     other calls of our own.
     """
     if kind in ("lz4-zeros", "lz4-random", "bfloat16"):
         return compressed(comm, kind, size)
     name = kind.removeprefix("forced.")
-    case = bench_cases.make_case(
-        comm, name if name in bench_cases.COLLECTIVES else "allreduce", size
-    )
+    case = case_for(comm, name, size)
     if name != kind:
         names = [
             None,
@@ -151,8 +169,8 @@ def contenders(comm, peer, kind, size):
     if kind == "shared":
         x = comm.empty(case.x.shape)
         ours, kind = bench_cases.ours("allreduce", case._replace(x=x, out=x)), "allreduce"
-    elif kind in OTHER_VALUES:
-        ours = Contender(OTHER_VALUES[kind][0], case, {"value": case.x.item(0)})
+    elif kind in OTHER_CALLS:
+        ours = Contender(OTHER_CALLS[kind][0], case, {"value": case.x.item(0), **OBJECTS})
     else:
         ours = bench_cases.ours(kind, case)
     return {"ours": ours, **({"peer": peer.contender(kind, case)} if peer else {})}

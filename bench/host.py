@@ -18,8 +18,10 @@ from pycollective._cli.bench_cases import COLLECTIVES
 from pycollective._cli.bench_report import size_text
 
 SIZES = [8, 1 << 10, 32 << 10, 1 << 20, 16 << 20, 128 << 20]
+ALLTOALL_SIZES = [8, 32 << 10, 1 << 20, 16 << 20]
 INITIALS = {"MPICH": "M", "Open MPI": "O", "Intel MPI": "I", "Gloo": "G"}
 CROWDED, LOOPBACK, ON_MPI = "4 ranks on 2 cores", "TCP on loopback", 'transport="mpi"'
+CROWDED_ALLTOALL = f"alltoall, {CROWDED}"
 NAMES = {"shared": "`comm.empty` arrays", "fresh": "new result, no `out=`"}
 
 
@@ -37,8 +39,11 @@ def measure():
             runs += [(LOOPBACK, peers.race(peer, 2, "tcp", ["allreduce"], SIZES))]
         if peer != "Gloo":
             runs += [(ON_MPI, peers.race(peer, 2, "mpi", ["allreduce"], SIZES))]
-            runs += [(None, peers.race(peer, 2, "shm", ["float"], [8]))]
+            runs += [(None, peers.race(peer, 2, "shm", ["float", "dict", "ints"], [8]))]
             runs += [(None, peers.race(peer, 2, "shm", ["pair"], [8000]))]
+            runs += [(None, peers.race(peer, 2, "shm", ["alltoall"], ALLTOALL_SIZES))]
+            crowded = peers.race(peer, 4, "shm", ["alltoall"], [16 << 20], BENCH_CORES=two_cores)
+            runs += [(CROWDED_ALLTOALL, crowded)]
         yield from (row | {"label": label or row["kind"]} for label, rows in runs for row in rows)
 
 
@@ -60,15 +65,20 @@ def judge(rows):
         ON_MPI: [0.67, 0, 0, 0.9, 0.9, 0.9],
         "float": [5],
         "pair": [2],
+        "dict": [1],
+        "ints": [1],
+        "alltoall": [1] * 4,
+        CROWDED_ALLTOALL: [1],
     }
+    means = dict.fromkeys(COLLECTIVES, 1.5) | {"allreduce": 2, "alltoall": 1.3}
     for label, row_limits in limits.items():
         cells, name = against_best(rows, label), NAMES.get(label, label)
         for (size, row), limit in zip(cells.items(), row_limits, strict=True):
             if limit:
                 targets.at_least(f"{name}, {size_text(size)}, {row['peer']}", ratio(row), limit)
-        if label in COLLECTIVES:
+        if label in means:
             mean = statistics.geometric_mean(map(ratio, cells.values()))
-            targets.at_least(f"{name}, geometric mean", mean, 2 if label == "allreduce" else 1.5)
+            targets.at_least(f"{name}, geometric mean", mean, means[label])
     return targets
 
 
@@ -88,8 +98,16 @@ def tables(rows):
     sizes = [*map(size_text, SIZES), "geometric mean"]
     yield table(["2 ranks", *sizes], lines(COLLECTIVES))
     yield table(["allreduce", *sizes], lines([*NAMES, CROWDED, LOOPBACK, ON_MPI]))
-    number, pair = (cell(*against_best(rows, label).values()) for label in ("float", "pair"))
-    yield f"`comm.allreduce(1.5)`: {number}. `(loss, grad)` with 1,000 elements: {pair}."
+    yield table(["2 ranks", *map(size_text, ALLTOALL_SIZES), sizes[-1]], lines(["alltoall"]))
+    single = {
+        CROWDED_ALLTOALL: f"alltoall of 16 MiB, {CROWDED}",
+        "float": "`comm.allreduce(1.5)`",
+        "pair": "allreduce of `(loss, grad)` with 1,000 elements",
+        "dict": "broadcast of a dict of 4 settings",
+        "ints": "allgather of a list of 1,000 ints",
+    }
+    cells = [[name, cell(*against_best(rows, label).values())] for label, name in single.items()]
+    yield table(["call", "µs"], cells)
     versions = {row["peer"]: row["version"] for row in rows}
     yield "; ".join(f"{INITIALS[name]}: {name}, {one}" for name, one in versions.items()) + "."
 

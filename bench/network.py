@@ -61,6 +61,20 @@ def collectives(machines, targets):
     return results
 
 
+def alltoall(machines, targets):
+    sizes, lines = {"16 MiB": 16 << 20, "80 MB": shaped.WHOLE_BYTES}, []
+    rows = shaped.race(machines[:4], "Gloo", ["alltoall"], sizes.values(), rounds=5)
+    for label, row in zip(sizes, rows, strict=True):
+        ours, gloo, floor = *row["seconds"].values(), shaped.floor("alltoall", 4, row["bytes"])
+        targets.at_most(f"alltoall of {label} on 4 hosts, over the floor", ours / floor, 1.15)
+        lines.append([label, *(figure(seconds * 1e3) for seconds in (ours, floor, gloo))])
+    publish(
+        "network.md",
+        "alltoall",
+        table(["a rank's array", "pycollective", "wire floor", "Gloo"], lines),
+    )
+
+
 def plot(results):
     picture = Figure(figsize=(11, 3), layout="constrained")
     panels = picture.subplots(1, len(COLLECTIVES), sharey=True)
@@ -112,5 +126,6 @@ if __name__ == "__main__":
     targets = Targets()
     with shaped.network(max(YTK_MP4J)) as machines:
         plot(collectives(machines, targets))
+        alltoall(machines, targets)
         features(machines, targets)
     targets.finish()

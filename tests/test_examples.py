@@ -56,6 +56,7 @@ def test_the_main_job_on_digits():
         ("embedding", "run", "sent"),
         ("top_k", "run", "within"),
         ("threads", "mpirun", "samples"),
+        ("transpose", "run", "transformed"),
         ("overlap", "run", "overlapped"),
     ],
 )

@@ -122,7 +122,10 @@ cdef extern from "kernels/task.h" nogil:
         char *out
         size_t size, offset
     flag pc_has_block_per_rank(int collective)
-    enum: PC_MOST_AXES
+    enum: PC_MOST_AXES, PC_INLINE_SHARE_BYTES
+    ctypedef struct pc_share_header:
+        size_t length, longest
+        char *data
     ctypedef struct pc_strides:
         int axes
         size_t run
@@ -143,6 +146,13 @@ cdef inline pc_task alltoall_task(pc_block *blocks, int rank, int size, size_t l
     """Takes a block for each rank and then one from each, and merges the two that are this rank's own."""
     blocks[rank].out, blocks[size + rank].size = blocks[size + rank].out, 0
     return pc_task(PC_ALLTOALL, 0, blocks, NULL, False, longest, NULL)
+
+cdef inline pc_task share_headers_task(pc_block *blocks, pc_share_header *headers, int rank, int size) noexcept:
+    """Lays out the alltoall of `headers`, in which those that come follow those that go."""
+    for peer in range(size):
+        blocks[peer] = pc_block(<char *>(headers + peer), NULL, sizeof(pc_share_header), 0)
+        blocks[size + peer] = pc_block(NULL, <char *>(headers + size + peer), sizeof(pc_share_header), 0)
+    return alltoall_task(blocks, rank, size, sizeof(pc_share_header))
 
 cdef extern from "transports/transport.h" nogil:
     enum: PC_COLLECTIVE_CHANNEL, PC_P2P_CHANNEL

@@ -34,6 +34,15 @@ typedef struct {
     const pc_strides *strides; /* for an alltoall in shared memory: NULL, or one for each block */
 } pc_task;
 
+enum { PC_INLINE_SHARE_BYTES = 32 }; /* a header then shares its cache line with its slot's sequence number */
+
+/* What one rank tells another before an alltoall. If no rank has a longer block than fits here, that is all. */
+typedef struct {
+    size_t length;  /* of the block for the receiver, in a unit that they agree on */
+    size_t longest; /* the bytes of the sender's longest block */
+    char data[PC_INLINE_SHARE_BYTES];
+} pc_share_header;
+
 static inline bool pc_has_block_per_rank(int collective) {
     return collective == PC_REDUCE_SCATTER || collective == PC_ALLGATHER || collective == PC_GATHER ||
            collective == PC_SCATTER || collective == PC_ALLTOALL;

@@ -5,6 +5,7 @@ cdef type Datatype = MPI.Datatype
 cdef type MpiBuffer = MPI.buffer
 cdef object IN_PLACE = MPI.IN_PLACE
 cdef object BOTTOM = MPI.BOTTOM
+cdef object BYTE = MPI.BYTE
 
 
 @cython.final
@@ -12,12 +13,22 @@ cdef class DatatypeInfo:
     cdef object datatype
     cdef Py_ssize_t size, extent  # of one entry: its data, and the distance to the next
     cdef bint dense  # entries are their data, end to end
+    cdef bint regular  # an entry lies as `strides` says, from `offset` on
+    cdef pc_strides strides
+    cdef Py_ssize_t offset
     cdef int code  # of the dtype to reduce it as
     cdef dict ops  # by MPI's handle, the codes of those that we can apply
 
     def __cinit__(self, datatype):
         self.datatype = datatype
-        self.size, self.extent, self.dense, self.code, self.ops = _datatypes.describe(datatype)
+        self.size, self.extent, self.code, self.ops = _datatypes.describe(datatype)
+        runs = _datatypes.runs_of(datatype)
+        self.regular = runs is not None and len(runs.loops) < PC_MOST_AXES  # one more is for the count
+        if self.regular:
+            self.offset, self.strides.run, self.strides.axes = runs.offset, runs.length, len(runs.loops)
+            for axis, (count, step) in enumerate(runs.loops):
+                self.strides.counts[<int>axis], self.strides.steps[<int>axis] = count, step
+            self.dense = not runs.loops and not self.offset and self.size == self.extent
 
 
 cdef dict PREDEFINED = {}  # by handle, since datatypes are unhashable
@@ -28,10 +39,13 @@ cdef DatatypeInfo layout_of(datatype):
     if not isinstance(datatype, Datatype):
         datatype = Datatype.fromcode(datatype)
     layout = PREDEFINED.get(datatype.handle)
-    if layout is None:
-        layout = DatatypeInfo(datatype)
-        if datatype.is_named:  # the handle of any other may be freed and used again
-            PREDEFINED[datatype.handle] = layout = DatatypeInfo(Datatype(datatype))
+    if layout is not None:
+        return layout
+    if datatype.is_predefined:
+        layout = PREDEFINED[datatype.handle] = DatatypeInfo(Datatype(datatype))
+    elif (layout := datatype.Get_attr(_datatypes.key())) is None:  # its handle may be freed and used again
+        layout = DatatypeInfo(Datatype(datatype))
+        datatype.Set_attr(_datatypes.key(), layout)
     return layout
 
 
@@ -48,6 +62,8 @@ cdef class Message:
     cdef char *address
     cdef Py_ssize_t length  # in bytes
     cdef DatatypeInfo layout
+    cdef list layouts  # in an Alltoallw, that of each block; `layout` is then of bytes
+    cdef bint on_host
     cdef bint direct  # we can use its memory as it is; else MPI copies it for us
     cdef Py_ssize_t count  # entries in a block, unless there are `counts`
     cdef list counts, displacements
@@ -60,8 +76,15 @@ cdef class Message:
     cdef inline Py_ssize_t count_of(self, int block) except? -1:
         return self.count if self.counts is None else self.counts[block]
 
+    cdef inline DatatypeInfo layout_at(self, int block):
+        return self.layout if self.layouts is None else self.layouts[block]
+
+    cdef inline bint is_reachable(self, int block) except -1:
+        """Can an alltoall copy the block where it lies?"""
+        return self.direct or self.on_host and self.layout_at(block).regular
+
     cdef inline Py_ssize_t size_of(self, int block) except? -1:
-        return self.count_of(block) * self.layout.size
+        return self.count_of(block) * self.layout_at(block).size
 
     cdef inline char *start_of(self, int block) except? NULL:
         cdef Py_ssize_t entry = block * self.count if self.counts is None else self.displacements[block]
@@ -69,10 +92,10 @@ cdef class Message:
 
     cdef object pack(self, int block):
         """A copy of a block's data, as an array of bytes."""
-        return _memory.pack(<size_t>self.start_of(block), self.count_of(block), self.layout.datatype)
+        return _memory.pack(<size_t>self.start_of(block), self.count_of(block), self.layout_at(block).datatype)
 
     cdef int unpack(self, data, int block) except -1:
-        _memory.unpack(data, <size_t>self.start_of(block), self.count_of(block), self.layout.datatype)
+        _memory.unpack(data, <size_t>self.start_of(block), self.count_of(block), self.layout_at(block).datatype)
         return 0
 
     cdef inline bint take_array(self, cnp.ndarray x, datatype, bint writable) except -1:
@@ -116,7 +139,7 @@ cdef class Message:
                 datatype = datatype_of_foreign(x, self.owner.obj)
         if self.layout is None:
             self.layout = layout_of(datatype)
-        self.direct = on_host and self.layout.dense
+        self.on_host, self.direct = on_host, on_host and self.layout.dense
         return 0
 
     cdef inline Py_ssize_t entries(self) except -1:
@@ -204,6 +227,28 @@ cdef Message read_vector(spec, bint writable, int blocks):
         m.displacements = one_for_each(displacements, blocks)
     if at and x is None and m.layout.dense:  # only a datatype of absolute addresses needs no buffer
         raise ValueError
+    return m
+
+
+cdef Message read_typed(spec, bint writable, int blocks):
+    """A message with a count, a displacement in bytes and a datatype for each block."""
+    cdef Message m = Message.__new__(Message)
+    counts = displacements = None
+    if len(spec) == 2:
+        x, datatypes = spec
+    elif len(spec) == 3:
+        x, (counts, displacements), datatypes = spec
+    else:
+        x, counts, displacements, datatypes = spec
+    if counts is None and displacements is None and x is not None and x is not BOTTOM:
+        counts, displacements = [1] * blocks, [0] * blocks
+    m.counts, m.displacements = one_for_each(counts, blocks), one_for_each(displacements, blocks)
+    if len(datatypes) != blocks or not all([isinstance(datatype, Datatype) for datatype in datatypes]):
+        raise ValueError
+    m.take(x, BYTE, writable)
+    m.direct = False
+    m.layouts = [layout_of(datatypes[block]) if natural(m.counts[block]) else m.layout  # it may be DATATYPE_NULL
+                 for block in range(blocks)]
     return m
 
 

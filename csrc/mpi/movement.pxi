@@ -176,3 +176,15 @@ class Movement(Intracomm):
     def Allgatherv(self, sendbuf, recvbuf):
         if not collect(self, PC_ALLGATHER, sendbuf, recvbuf, 0, True):
             Intracomm.Allgatherv(self, sendbuf, recvbuf)
+
+    def Alltoall(self, sendbuf, recvbuf):
+        if not alltoall(self, sendbuf, recvbuf, EQUAL):
+            Intracomm.Alltoall(self, sendbuf, recvbuf)
+
+    def Alltoallv(self, sendbuf, recvbuf):
+        if not alltoall(self, sendbuf, recvbuf, COUNTED):
+            Intracomm.Alltoallv(self, sendbuf, recvbuf)
+
+    def Alltoallw(self, sendbuf, recvbuf):
+        if not alltoall(self, sendbuf, recvbuf, TYPED):
+            Intracomm.Alltoallw(self, sendbuf, recvbuf)

@@ -78,7 +78,10 @@ cdef object move_objects(Path path, comm, int collective, int root, values, meth
         given = dump(values)
         if not path.takes(comm):
             return method(comm, *arguments)
-        pickles = exchange(path, collective, collective, root, given)
+        if collective == PC_ALLTOALL:
+            pickles = transpose_pickles(path, given)
+        else:
+            pickles = exchange(path, collective, collective, root, given)
     received = [load(data) for data in pickles]
     return received[0] if collective in (PC_BROADCAST, PC_SCATTER) else received or None
 
@@ -145,6 +148,14 @@ class Objects(Intracomm):
 
     def allgather(self, sendobj):
         return move_objects(path_for(self), self, PC_ALLGATHER, 0, (sendobj,), Intracomm.allgather, (sendobj,))
+
+    def alltoall(self, sendobj):
+        cdef Path path = path_for(self)
+        if path is not None:
+            sendobj = [None] * path.size if sendobj is None else list(sendobj)
+            if len(sendobj) != path.size:
+                path = None
+        return move_objects(path, self, PC_ALLTOALL, 0, sendobj, Intracomm.alltoall, (sendobj,))
 
     def reduce(self, sendobj, op=SUM, int root=0):
         return reduce_objects(self, PC_REDUCE, root, sendobj, op, Intracomm.reduce, (sendobj, op, root))

@@ -24,7 +24,7 @@ cdef inline int check_datatypes(Message send, Message recv) except -1:
     return 0
 
 
-cdef bint reduce_whole(comm, int collective, sendbuf, recvbuf, op, int root) except -1:
+cdef bint reduce_whole(comm, int collective, sendbuf, recvbuf, op, int root, bint exclusive=False) except -1:
     cdef Path path = path_for(comm, root)
     cdef Message send, recv = None
     if path is None or not isinstance(op, Op):
@@ -42,6 +42,8 @@ cdef bint reduce_whole(comm, int collective, sendbuf, recvbuf, op, int root) exc
         return False
 
     cdef pc_block block = pc_block(send.address, NULL, send.size_of(0), 0)
+    if exclusive and path.rank == 0:
+        recv = None
     if recv is not None:
         block.out = recv.address
     given = result = None
@@ -51,7 +53,9 @@ cdef bint reduce_whole(comm, int collective, sendbuf, recvbuf, op, int root) exc
     if recv is not None and not is_usable(recv):
         result = new_bytes(block.size) if given is None else given
         block.out = data_of(result)
-    path.run(collective, collective, code, root, send.layout.code, &block)
+    cdef pc_task task = new_task(collective, root, &block, NULL)
+    task.exclusive = exclusive
+    path.run_task(collective, code, send.layout.code, &task)
     if result is not None:
         recv.unpack(result, 0)
     path.calls += 1
@@ -128,6 +132,10 @@ class Reductions(Intracomm):
     def Scan(self, sendbuf, recvbuf, op=SUM):
         if not reduce_whole(self, PC_SCAN, sendbuf, recvbuf, op, 0):
             Intracomm.Scan(self, sendbuf, recvbuf, op)
+
+    def Exscan(self, sendbuf, recvbuf, op=SUM):
+        if not reduce_whole(self, PC_SCAN, sendbuf, recvbuf, op, 0, True):
+            Intracomm.Exscan(self, sendbuf, recvbuf, op)
 
     def Reduce_scatter_block(self, sendbuf, recvbuf, op=SUM):
         if not reduce_scatter(self, sendbuf, recvbuf, None, op, True):

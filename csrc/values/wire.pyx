@@ -1,6 +1,6 @@
 """Any value to bytes and back, with exact types.
 
-    | length of the description, and a flag (8 bytes) | description, as msgpack | padding | buffers, each aligned |
+    | length of the description, and flags (8 bytes) | description, as msgpack | padding | buffers, each aligned |
 
 In the description, None, bools, ints, floats, strs and short bytes stand for themselves. Everything
 else is a list whose last item is a tag. Array data and other large buffers lie out of band, and are
@@ -8,6 +8,8 @@ decoded as views. What the value holds twice is described once, and referred to 
 
 If any part has no tag of its own, the whole value is one pickle, with protocol 5, so that its parts
 still share what they did. Only its arrays are described, and lie out of band as before.
+
+A small value of plain Python has a description of another form, which small_values.pxi gives.
 """
 
 cimport cython
@@ -43,7 +45,9 @@ cdef extern from "Python.h":
 cnp.import_array()
 
 include "identity.pxi"
+include "number_lists.pxi"
 include "pickling.pxi"
+include "small_values.pxi"
 
 cdef enum:
     LIST, BUNDLE, TUPLE, SET, FROZENSET, DICT, COUNTER, ORDERED_DICT, DEFAULTDICT
@@ -55,17 +59,19 @@ cdef enum:
     LONG_ATOM  # a str or bytes, in a list so that it can be shared
     SHARED  # follows a description and its number
     REFERENCE  # to such a number
+    NUMBERS  # a long list of ints or of floats: their bytes, and their width
 
 cdef enum:
     ALIGNMENT = 64
     IN_BAND_BYTES = 1 << 16
     MANY_WORDS = 100
+    MANY_NUMBERS = 40
     LONG_TEXT = 1024  # what is shorter costs less to repeat than to look up, as does a short tuple
     SHORT_TUPLE = 8
     KEPT_PACKER_BYTES = 1 << 20
     PyBUF_READ = 0x100
 
-cdef uint64_t ENTANGLED = 1ULL << 63
+cdef uint64_t ENTANGLED = 1ULL << 63, SMALL = 1ULL << 62
 cdef tuple FACTORIES = (None, int, float, list, set, dict, str, Counter)
 cdef dict SEQUENCE_TAGS = {tuple: TUPLE, set: SET, frozenset: FROZENSET}
 cdef dict MAPPING_TAGS = {Counter: COUNTER, OrderedDict: ORDERED_DICT}
@@ -236,6 +242,9 @@ cdef class Encoder:
             return x
         kind = type(x)
         if kind is list:
+            if len(x) >= MANY_NUMBERS and (numbers := join_numbers(x)) is not None:
+                self.reach(depth + 1)
+                return [*numbers, NUMBERS]
             if len(x) >= MANY_WORDS and (words := join_words(x)) is not None:
                 self.reach(depth + 1)
                 return self.keep_apart(x, [*self.out_of_band(words), len(x), WORDS])
@@ -354,8 +363,23 @@ cdef bytes describe(lowered):
     return description
 
 
+cdef object encode_small(x):
+    cdef SmallValue small
+    small.size = small.container_count = 0
+    if not write_small(&small, x):
+        return None
+    cdef uint64_t first_word = small.size | SMALL
+    cdef cnp.npy_intp size = 8 + small.size
+    encoded = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
+    memcpy(cnp.PyArray_BYTES(encoded), &first_word, 8)
+    memcpy(cnp.PyArray_BYTES(encoded) + 8, small.data, small.size)
+    return encoded
+
+
 def encode(bint allow_pickle, x, items_depth=None):
     """A new uint8 array. With `items_depth` it is of list(x), whose items count as that deep."""
+    if items_depth is None and (small := encode_small(x)) is not None:
+        return small
     cdef Encoder encoder = Encoder.__new__(Encoder)
     encoder.allow_pickle = allow_pickle
     lowered = encoder.lower(x, 0) if items_depth is None else encoder.lower_all(list(x), items_depth, LIST)
@@ -433,6 +457,8 @@ cdef class Decoder:
             return self.buffer_at(items[0], items[1])
         if tag == WORDS:
             return part_words(self.buffer_at(items[0], items[1]), items[2])
+        if tag == NUMBERS:
+            return part_numbers(items[0], items[1])
         if tag == SCALAR:
             return np.frombuffer(items[1], find_dtype(items[0])).copy()[0]
         if tag == SET or tag == FROZENSET:
@@ -467,13 +493,16 @@ cdef class Decoder:
 
 def decode(bint allow_pickle, cnp.ndarray encoded not None):
     """The value, which may keep views of `encoded`, a contiguous uint8 array."""
-    cdef uint64_t length = 0, size = cnp.PyArray_NBYTES(encoded)
+    cdef uint64_t first_word = 0, size = cnp.PyArray_NBYTES(encoded)
     cdef char *data = cnp.PyArray_BYTES(encoded)
     if size >= 8:
-        memcpy(&length, data, 8)
-        length &= ~ENTANGLED
+        memcpy(&first_word, data, 8)
+    cdef uint64_t length = first_word & ~(ENTANGLED | SMALL)
     if size < 8 or length > size - 8:
         raise ValueError("A peer sent a value that is cut short.")
+    cdef const unsigned char *at = <const unsigned char *>data + 8
+    if first_word & SMALL:
+        return read_small(&at, at + min(length, <uint64_t>SMALL_BYTES))
     lowered = unpackb(PyMemoryView_FromMemory(data + 8, length, PyBUF_READ), unicode_errors="surrogatepass")
     if type(lowered) is not list:
         return lowered

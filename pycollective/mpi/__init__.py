@@ -1,6 +1,7 @@
 """Speeds up the collectives of a program that is written for mpi4py.
 
-The only change to the program is a call of `accelerate` on its communicator.
+The only change to the program is a call of `accelerate` on its communicator. Or leave it as it is,
+and run it with `python -m pycollective.mpi script.py`.
 """
 
 from typing import TYPE_CHECKING, TypeVar

@@ -38,7 +38,13 @@ class Accelerated(Reductions, Movement, Objects):
             super().free()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self == MPI.COMM_WORLD:  # mpi4py's own object may have been replaced, and lost its name
+            return _world, ()
         return wrap, (MPI.Intracomm(self),)
+
+
+def _world() -> MPI.Intracomm:
+    return wrap(MPI.COMM_WORLD)
 
 
 def _wrapping(constructor: Callable[..., MPI.Intracomm]) -> Callable[..., MPI.Intracomm]:

@@ -1,6 +1,9 @@
 """Maps MPI's datatypes and ops to pycollective's codes, by handle since they are unhashable."""
 
+import functools
+import math
 import sys
+from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -38,25 +41,67 @@ _GROUPS = {
 }
 _OPS_OF = {handle: ops for names, ops in _GROUPS.items() for handle in _handles(names)}
 
-
-def _is_dense(datatype: MPI.Datatype) -> bool:
-    """Whether a datatype is contiguous bytes in order. One with no gaps may still reorder them."""
-    if datatype.is_predefined:
-        return datatype.size == datatype.extent
-    if datatype.envelope[-1] not in (MPI.COMBINER_DUP, MPI.COMBINER_CONTIGUOUS):
-        return False
-    (inner,) = datatype.contents[-1]
-    try:
-        return _is_dense(inner)
-    finally:
-        inner.free()
+_REGULAR = {
+    getattr(MPI, f"COMBINER_{name}")
+    for name in ("DUP", "RESIZED", "CONTIGUOUS", "VECTOR", "HVECTOR", "SUBARRAY")
+}
 
 
-def describe(datatype: MPI.Datatype) -> tuple[int, int, bool, int, dict[int, int]]:
-    """Its size and extent, whether it is dense, its dtype's code, and its ops' codes by handle."""
+@functools.cache
+def key() -> int:
+    """The attribute under which a derived datatype keeps what we have found out about it."""
+    return MPI.Datatype.Create_keyval()
+
+
+def describe(datatype: MPI.Datatype) -> tuple[int, int, int, dict[int, int]]:
+    """Its size and extent, its dtype's code, and its ops' codes by handle."""
     ops = _OPS_OF.get(datatype.handle, {})
     code = dtype_code(np.dtype(datatype.typestr)) if ops else -1
-    return datatype.size, datatype.extent, _is_dense(datatype), code, ops
+    return datatype.size, datatype.extent, code, ops
+
+
+class Runs(NamedTuple):
+    """Runs of `length` bytes, at the places that nested loops reach from `offset`."""
+
+    offset: int
+    length: int
+    loops: tuple[tuple[int, int], ...]  # each one's count and step in bytes, the innermost first
+
+    def repeated(self, count: int, step: int, start: int = 0) -> "Runs":
+        """Adds an outer loop, merged with the last if it goes on where that ends."""
+        offset, length, loops = self.offset + start, self.length, self.loops
+        if count == 1:
+            return Runs(offset, length, loops)
+        if not loops and step == length:
+            return Runs(offset, length * count, ())
+        if loops and step == math.prod(loops[-1]):
+            return Runs(offset, length, (*loops[:-1], (loops[-1][0] * count, loops[-1][1])))
+        return Runs(offset, length, (*loops, (count, step)))
+
+
+def runs_of(datatype: MPI.Datatype) -> Runs | None:
+    """Says where one entry's bytes lie, in order; or returns None if that is irregular."""
+    if datatype.is_predefined:
+        return Runs(0, datatype.size, ()) if datatype.size == datatype.extent else None
+    if datatype.combiner not in _REGULAR:
+        return None
+    inner, combiner, given = datatype.decode()
+    try:
+        runs, step = runs_of(inner), inner.extent
+    finally:
+        inner.free()
+    if runs is None or combiner in ("DUP", "RESIZED"):
+        return runs
+    if combiner == "CONTIGUOUS":
+        return runs.repeated(given["count"], step)
+    if combiner != "SUBARRAY":
+        stride = given["stride"] * (step if combiner == "VECTOR" else 1)
+        return runs.repeated(given["blocklength"], step).repeated(given["count"], stride)
+    axes = list(zip(given["sizes"], given["subsizes"], given["starts"], strict=True))
+    for whole, count, start in axes[::-1] if given["order"] == MPI.ORDER_C else axes:
+        runs = runs.repeated(count, step, start * step)
+        step *= whole
+    return runs
 
 
 def of_format(text: str) -> MPI.Datatype:

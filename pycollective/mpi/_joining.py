@@ -22,7 +22,8 @@ _KEY = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, path: path.close())
 def path_of(comm: MPI.Intracomm) -> Path:
     path = comm.Get_attr(_KEY)
     if not isinstance(path, Path):
-        path = Path(comm.rank, comm.size, _join if comm.size > 1 else None, CALLS_BEFORE_JOINING)
+        wait = 0 if comm == MPI.COMM_WORLD else CALLS_BEFORE_JOINING
+        path = Path(comm.rank, comm.size, _join if comm.size > 1 else None, wait)
         comm.Set_attr(_KEY, path)
     return path
 
@@ -37,7 +38,7 @@ def _join(accelerated: MPI.Intracomm) -> pc.Communicator | None:
     if not willing[0]:
         return None
     communicator = pc.from_mpi(comm)
-    if communicator.transport != "shm":
+    if not communicator._group.has_slots:
         communicator.close()
         return None
     _make_progress_on_any_thread()

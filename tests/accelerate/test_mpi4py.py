@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import tarfile
+import textwrap
 from importlib.metadata import version
 
 import pytest
@@ -23,7 +24,7 @@ START = """
 """
 COLLECTIVES = """Barrier Bcast Scatter Scatterv Gather Gatherv Allgather Allgatherv Reduce Allreduce
     Scan Reduce_scatter Reduce_scatter_block barrier bcast scatter gather allgather reduce allreduce
-    scan exscan"""
+    scan exscan Alltoall Alltoallv Alltoallw alltoall Exscan"""
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +74,7 @@ def test_object_reductions_on_more_ranks(open_mpi):
 def test_mpi4pys_own_tests(library, size, upstream_tests, tmp_path):
     """All their files at each size; and on the other MPI, the tests of what we take over."""
     whole = (library.vendor, size) in [("MPICH", 2), ("Open MPI", 3)]
-    chosen = "test_cco_" if whole else "test_cco_(buf|vec|obj).py -x Alltoall -x *Buf*Exscan"
+    chosen = "test_cco_" if whole else "test_cco_(buf|vec|obj).py"
     arguments = [upstream_tests, tmp_path, "-i", *chosen.split()]
     job = library.run(size, CASES / "upstream.py", *arguments, check=False, timeout=500)
     for rank in range(size):
@@ -97,6 +98,39 @@ def test_the_page(tmp_path):
     page = "\n".join(blocks(ROOT / "docs" / "systems" / "mpi4py.md"))
     assert "accelerate(" in page
     MPICH.run(2, script(tmp_path, page))
+
+
+def test_an_unchanged_program(library, tmp_path):
+    (tmp_path / "beside.py").write_text("from mpi4py.MPI import COMM_WORLD as world")
+    (tmp_path / "program.py").write_text(
+        textwrap.dedent("""
+        import os, pickle, sys
+        assert "numpy" not in sys.modules and sys.dont_write_bytecode
+        import mpi4py
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+        MPI.Init()
+        from beside import world
+        assert __name__ == "__main__" and pickle.loads(pickle.dumps(world)) is MPI.COMM_WORLD
+        got = world.alltoall(sys.argv[1:])
+        row = world.Create_cart([2]).Sub([True])
+        row.Alltoallw(None, [bytearray(2), [1, 1], [0, 1], [MPI.BYTE] * 2])
+        os.write(1, f"{got} {world.accelerated_calls} {row.accelerated_calls}\\n".encode())
+        MPI.Finalize()
+        """)
+    )
+    job = library.run(2, "-Bm", "pycollective.mpi", tmp_path / "program.py", "-h", "b")
+    assert sorted(job.stdout.splitlines()) == ["['-h', '-h'] 1 1", "['b', 'b'] 1 1"]
+
+
+@heavy
+def test_an_unchanged_program_that_fails(tmp_path):
+    program = "from mpi4py.MPI import COMM_WORLD as world; 1 / world.rank; world.recv()"
+    job = MPICH.run(2, "-m", "pycollective.mpi", "-c", program, check=False)
+    assert job.returncode and "ZeroDivisionError" in job.stderr
+    for arguments, words in (([], "usage:"), ([tmp_path / "gone.py"], "no file")):
+        job = run([sys.executable, "-m", "pycollective.mpi", *arguments], check=False)
+        assert job.returncode and words in job.stderr
 
 
 def test_importing_it_does_not_start_mpi():

@@ -77,6 +77,29 @@ def draw(rng, depth):
     return rng.choice([items, tuple(items), *mappings])
 
 
+def test_lists_of_numbers_keep_their_values_and_types():
+    edges = [
+        sign * 2**bits + step for bits in (7, 15, 31, 63) for sign in (1, -1) for step in (-1, 0)
+    ]
+    for odd in (*edges, True, None, 0.5, np.int64(1), Color.RED, -0.0, float("nan")):
+        for x in ([1] * 50 + [odd], [odd] + [2.0] * 50, [odd] * 50):
+            assert repr(_wire.decode(True, _wire.encode(True, x))) == repr(x)
+    assert _wire.encode(False, list(range(1000))).size < 2100
+
+
+def test_small_values_on_both_sides_of_their_limits():
+    atoms = [None, True, False, 0, 255, 256, -1, 2**63 - 1, 2**63, -0.0, "", "é", "a\0"]
+    values = [{atom: [atom, (atom,)], "b": {}} for atom in atoms]
+    values += [[[] for _ in range(n)] for n in (7, 8)] + [(1,) * n for n in (16, 17, 256)]
+    values += [["a" * 255, "b" * n, last] for n in range(240, 258) for last in (None, 1.5, "c")]
+    for x in values:
+        encoded = _wire.encode(False, x)
+        assert repr(_wire.decode(False, encoded)) == repr(x)
+        encoded[:8].view(np.uint64)[0] -= 1
+        with pytest.raises(ValueError):
+            _wire.decode(False, encoded[:-1])
+
+
 def test_exact_types_without_pickle():
     rng = random.Random(0)
     for x in [*ATOMS, *(draw(rng, 4) for _ in range(300))]:

@@ -45,6 +45,13 @@ def test_reductions(n, in_place):
     x, y, counts = values(n), values(n) + 1, [n * (other % 2) + 1 for other in range(size)]
     same(lambda c, x, y: c.Allreduce(source(x), y, op=MPI.MAX), x, y)
     same(lambda c, x, y: c.Scan(source(x), y), x, y)
+
+    def exscan(c, x, y):
+        c.Exscan(source(x), y)
+        if rank == 0 and c is bare:  # where MPI leaves it undefined, we leave it as it was
+            y[:] = values(n) + 1
+
+    same(exscan, x, y)
     same(lambda c, x, y: c.Reduce(source(x, rank == 0), None if rank else y), x, y)
     same(lambda c, x, y: c.Reduce(sendbuf=x, recvbuf=y, root=last), x, y)
 
@@ -82,6 +89,95 @@ def test_movement(n, in_place):
     same(lambda c, x, w: c.Scatterv(rooted([w, *shape]), own(x), last), x, whole)
     same(lambda c, x, w: c.Gatherv(own(x), rooted([w, *shape]), last), x, whole)
     same(lambda c, x, w: c.Allgatherv(MPI.IN_PLACE if in_place else x, [w, *shape]), x, whole)
+
+
+@pytest.mark.parametrize("n", LENGTHS)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_alltoall(n, in_place):
+    def source(spec):
+        return MPI.IN_PLACE if in_place else spec
+
+    x = values(n * size)
+    same(lambda c, x, y: c.Alltoall(source(x), y), x, x + 9)
+    same(lambda c, x, y: c.Alltoall(source(Dlpack(x)), y if rank else Cuda(y)), x, x + 9)
+
+    # Blocks of different sizes, in reverse order, with gaps that must stay as they are.
+    def shape(pairs):
+        counts = [[n, 2, 0][(a + b + (a < b and not in_place)) % 3] for a, b in pairs]
+        return counts, [(last - other) * (n + 3) + 1 for other in range(size)], MPI.DOUBLE
+
+    sent = shape([(rank, other) for other in range(size)])
+    received = shape([(other, rank) for other in range(size)])
+    x = values((n + 3) * size)
+    same(lambda c, x, y: c.Alltoallv(source([x, *sent]), [y, *received]), x, x + 9)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
+@pytest.mark.parametrize("shape", [(3, 2, 3), (70, 41, 33)])
+def test_alltoallw_of_subarrays(shape, dtype):
+    """Redistributes an array from each axis to the next, as a parallel FFT does."""
+    whole = np.arange(np.prod(shape)).astype(dtype).reshape(shape)
+
+    def split(x, axis, order):
+        datatypes, start = [], [0, 0, 0]
+        for part in np.array_split(x, size, axis):
+            basic = MPI.Datatype.fromcode(whole.dtype.char)
+            datatypes.append(basic.Create_subarray(x.shape, part.shape, start, order).Commit())
+            start[axis] += part.shape[axis]
+        return datatypes
+
+    for old, new in ((0, 2), (2, 0), (1, 2), (0, 1)) if min(shape) >= size else ((0, 2),):
+        for letter, order in (("C", MPI.ORDER_C), ("F", MPI.ORDER_F)):
+            x = np.array_split(whole, size, old)[rank].copy(letter)
+            expected = np.array_split(whole, size, new)[rank]
+            y = np.zeros_like(expected, order=letter)
+            sent, received = split(x, new, order), split(y, old, order)
+            with taking(True):
+                comm.Alltoallw([x, ([1] * size, [0] * size), sent], [y, received])
+            np.testing.assert_array_equal(y, expected)
+            for datatype in sent + received:
+                datatype.Free()
+
+
+@pytest.mark.parametrize("n", [1, 3, 5000])
+def test_alltoall_with_every_pair_of_layouts(n):
+    doubles = MPI.DOUBLE
+    pairs = doubles.Create_vector(2, 1, 2)
+    layouts = [  # of 6n doubles, each within 24n of its start
+        (6 * n, doubles.Dup()),
+        (2, doubles.Create_vector(n, 3, 4)),
+        (3 * n, pairs.Dup()),
+        (6 * n, doubles.Create_resized(-8, 24)),
+        (1, pairs.Create_hvector(n, 3, -88)),
+        (3, pairs.Create_subarray([n + 1], [n], [1])),
+        (6, doubles.Create_subarray([n + 1], [n], [1])),
+        (1, doubles.Create_indexed([6 * n - 1, 1], [1, 0])),
+    ]
+    x, starts = np.arange(48.0 * n * size) + rank / 8, [(2 * i + 1) * 192 * n for i in range(size)]
+
+    def spec(x, turn):
+        counts, datatypes = zip(*(layouts[(turn + i) % 8] for i in range(size)), strict=True)
+        return x, counts, starts, [datatype.Commit() for datatype in datatypes]
+
+    for turn in range(8):
+        same(lambda c, x, y, t=turn: c.Alltoallw(spec(x, t + rank), spec(y, 3 * t)), x, -x)
+        same(lambda c, x, t=turn: c.Alltoallw(MPI.IN_PLACE, spec(x, t)), x)
+    same(lambda c, x, y: c.Alltoall([x, *layouts[2]], [y, *layouts[1]]), x, -x)
+    for datatype in (pairs, *(datatype for _, datatype in layouts)):
+        datatype.Free()
+
+
+def test_alltoallw_within_one_buffer_and_with_no_datatype():
+    right, left = (rank + 1) % size, (rank - 1) % size
+
+    def spec(x, peer, start):
+        datatypes = [MPI.DOUBLE if other == peer else MPI.DATATYPE_NULL for other in range(size)]
+        return x, [9 * (other == peer) for other in range(size)], [start] * size, datatypes
+
+    x = np.full(18, float(rank))
+    with taking(True):
+        comm.Alltoallw(spec(x, right, 0), spec(x, left, 72))
+    assert x.tolist() == [rank] * 9 + [left] * 9
 
 
 def test_vector_specs():
@@ -194,6 +290,11 @@ def test_room_that_differs_from_what_is_sent():
         with pytest.raises(MPI.Exception) as caught:
             comm.Bcast(room[:8])
         assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE and room[8] == -1
+    for n in (1, 50):
+        room = np.full(n * size + 1, -1.0)
+        with pytest.raises(MPI.Exception) as caught:
+            comm.Alltoall(np.ones((n + 1) * size), room[:-1])
+        assert caught.value.Get_error_class() == MPI.ERR_TRUNCATE and room[-1] == -1
 
 
 def test_buffers_that_overlap():
@@ -215,7 +316,6 @@ def test_what_is_left_to_mpi():
     same(lambda c, x: c.Allreduce(MPI.IN_PLACE, x, MPI.LAND), values(9, "i4"), ours=False)
     pairs = np.array([(rank % 2, rank)], "i4")
     same(lambda c, x: c.Allreduce(None, [x, MPI.INT_INT], MPI.MAXLOC), pairs, ours=False)
-    same(lambda c, x, y: c.Alltoall(x, y), values(size), values(size), ours=False)
     same(lambda c, x: c.Iallreduce(MPI.IN_PLACE, x).Wait(), values(5), ours=False)
 
 
@@ -237,6 +337,13 @@ BAD_CALLS = [
     lambda c: c.Bcast(np.ones(3), size),
     lambda c: c.Allgather(np.ones(1), np.ones(size + 1)),
     lambda c: c.Allgatherv(np.ones(1), [np.ones(size), [1] * (size + 1)]),
+    lambda c: c.Alltoall(np.ones(size + 1), np.ones(size)),
+    lambda c: c.Alltoallv(None, [np.ones(size), [1] * (size + 1)]),
+    lambda c: c.Alltoallw(None, [np.ones(size), [MPI.DOUBLE] * (size + 1)]),
+    lambda c: c.Alltoallw(None, [np.ones(size), ["d"] * size]),
+    lambda c: c.Alltoallw(None, [np.ones(size), [1] * size, None, [MPI.DOUBLE] * size]),
+    lambda c: c.Exscan(np.ones(3), np.ones(4)),
+    lambda c: c.alltoall([1] * (size + 1)),
     lambda c: c.Reduce_scatter(np.ones(size), np.ones(2), [1] * size),
     lambda c: c.Reduce_scatter_block(np.ones(size), np.ones(2)),
 ]

@@ -30,7 +30,8 @@ def test_movement(value):
     same(lambda c: c.allgather(value))
     same(lambda c: c.scatter(((value, other) for other in range(size)), last))
     same(lambda c: c.scatter(None))
-    same(lambda c: c.alltoall([value] * size), ours=False)
+    same(lambda c: c.alltoall((value, other) for other in range(size)))
+    same(lambda c: c.alltoall(None))
 
 
 def test_results_are_copies():
