@@ -48,7 +48,8 @@ bench: install
 		'python bench/kmeans.py' 'python bench/server.py')
 
 bench-network: install
-	$(call each,'python bench/network.py' 'python bench/selection.py network' 'python bench/joining.py')
+	$(call each,'python bench/network.py' 'python bench/cluster.py' \
+		'python bench/selection.py network' 'python bench/joining.py')
 
 install: $(VENV)/.installed
 

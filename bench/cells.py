@@ -92,12 +92,14 @@ class Mpi:
 def compressed(comm, kind, size):
     """Returns an allreduce with compression and one without, to be timed.
 
-    The values are chosen so that their sums are exact, in any order and in bfloat16. Random values
+    The values are chosen so that their sums are exact, in any order and when rounded. Random values
     have random bits throughout, and are added as integers.
     """
 
     def pattern(rank):
         rng, count = np.random.default_rng(rank), size // 8
+        if kind == "int8":  # each group's largest value is 126, so its step is 1
+            return np.resize(np.arange(127, dtype=np.float32), 2 * count) * (rank == 0)
         if kind == "bfloat16":
             return rng.integers(0, 16, 2 * count).astype(np.float32)
         if kind == "lz4-random":
@@ -154,7 +156,7 @@ def contenders(comm, peer, kind, size):
     compared with the peer. "forced.COLLECTIVE", "overlap" and the compressions are compared with
     other calls of our own.
     """
-    if kind in ("lz4-zeros", "lz4-random", "bfloat16"):
+    if kind in ("lz4-zeros", "lz4-random", "bfloat16", "int8"):
         return compressed(comm, kind, size)
     name = kind.removeprefix("forced.")
     case = case_for(comm, name, size)

@@ -95,8 +95,8 @@ def plot(results):
 
 
 def features(machines, targets):
-    kinds = ["allreduce", "lz4-zeros", "lz4-random", "bfloat16", "overlap"]
-    flat, zeros, noise, halves, overlap = (
+    kinds = ["allreduce", "lz4-zeros", "lz4-random", "bfloat16", "int8", "overlap"]
+    flat, zeros, noise, halves, eighths, overlap = (
         r["seconds"] for r in shaped.race(machines[:2], None, kinds)
     )
     [row] = shaped.race([host for host in machines[:2] for _ in range(2)], None, ["allreduce"])
@@ -105,6 +105,7 @@ def features(machines, targets):
     targets.at_least("speed with lz4, 95% zeros", zeros["plain"] / zeros["ours"], 3)
     targets.at_most("time with lz4, random data", noise["ours"] / noise["plain"], 1.10)
     targets.at_least("speed with bfloat16", halves["plain"] / halves["ours"], 1.8)
+    targets.at_least("speed with int8", eighths["plain"] / eighths["ours"], 3.5)
     targets.at_most("computation and allreduce, over the shorter", overlap["ours"] / shorter, 1.2)
     beside = f"submitted, beside {overlap['computation'] * 1e3:.0f} ms of Python"
     lines = [
@@ -114,6 +115,7 @@ def features(machines, targets):
             ('`"lz4"`, 95% zeros', *zeros.values()),
             ('`"lz4"`, random bits', *noise.values()),
             ('`"bfloat16"`, of float32', *halves.values()),
+            ('`"int8"`, of float32', *eighths.values()),
             (beside, overlap["ours"], overlap["allreduce"]),
         ]
     ]

@@ -85,7 +85,10 @@ def predictions():
     for collective in ("allreduce", "broadcast"):
         for size in (8, 1 << 20, 128 << 20):
             best = [selection.cheapest("network", collective, count, size) for count in ranks]
-            cells = [f"{figure(seconds * 1e3)} {name.split('_')[-1]}" for name, seconds in best]
+            cells = [
+                f"{figure(seconds * 1e3)} {name.removeprefix('recursive_')}"
+                for name, seconds in best
+            ]
             lines.append([f"{collective}, {size_text(size)}", *cells])
     return table(["predicted ms, by hosts", *(f"{count:,}" for count in ranks)], lines)
 

@@ -10,25 +10,25 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests import hosts
 
-SHAPER = "root tbf rate 1gbit burst 256k latency 20ms"
+SHAPER = "rate 1gbit burst 256k"
 WHOLE_BYTES = 80_000_000
 BYTES_A_SECOND = 119.6e6  # what TCP carries at 1 Gbit, after its headers
 
 
 @contextlib.contextmanager
-def network(count):
+def network(count, shaper=SHAPER):
     if os.geteuid():
         sys.exit("The network benchmarks make network namespaces, which needs root and iproute2.")
     with hosts.network(count) as machines:
         switch = machines[0].name.partition("-")[0]
         for index, host in enumerate(machines):
             for namespace, device in ((host.name, "eth0"), (switch, f"port{index}")):
-                command = f"tc -n {namespace} qdisc add dev {device} {SHAPER}"
+                command = f"tc -n {namespace} qdisc add dev {device} root tbf {shaper} latency 20ms"
                 subprocess.run(command.split(), check=True)
         yield machines
 
 
-def _run(placement, arguments, **settings):
+def run(placement, arguments, **settings):
     """Runs a script with a rank on each host of `placement`, and returns rank 0's lines of JSON."""
     env = {
         **os.environ,
@@ -60,7 +60,7 @@ def race(placement, peer, kinds, sizes=(WHOLE_BYTES,), rounds=3):
     print(f"{len(placement)} ranks, {transport}: {', '.join(kinds)}", file=sys.stderr)
     cells = [f"{kind}:{size}" for kind in kinds for size in sizes]
     arguments = [Path(__file__).with_name("cells.py"), peer or "none", "auto", *cells]
-    return _run(placement, arguments, BENCH_TRANSPORT=transport, BENCH_ROUNDS=str(rounds))
+    return run(placement, arguments, BENCH_TRANSPORT=transport, BENCH_ROUNDS=str(rounds))
 
 
 def floor(collective, hosts, size=WHOLE_BYTES):

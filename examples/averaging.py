@@ -35,11 +35,12 @@ def gradients(params, X, y):
     return X.T @ back, back.sum(axis=0), hidden.T @ errors, errors.sum(axis=0)
 
 
-def fit(every):
+def fit(every, compress=None):
     """Trains a network, and records this rank's megabytes sent and the test accuracy by epoch."""
     rng = np.random.default_rng(comm.rank)
     params = [rng.normal(0, 0.1, shape) for shape in ((64, 32), 32, (32, 10), 10)]
-    averager = train.ParameterAverager(params, comm, every=every)  # all start from rank 0's
+    # Every rank starts from rank 0's parameters.
+    averager = train.ParameterAverager(params, comm, every=every, compress=compress)
     start = comm.stats().bytes_sent
     for _ in range(EPOCHS):
         order = rng.permutation(len(y))
@@ -53,15 +54,16 @@ def fit(every):
         yield (comm.stats().bytes_sent - start) / 1e6, accuracy
 
 
-curves = {every: np.array(list(fit(every))) for every in (1, 4, 16, 64)}
+curves = {f"every={every}": np.array(list(fit(every))) for every in (1, 4, 16, 64)}
+curves["every=4, int8"] = np.array(list(fit(4, "int8")))
 
 if comm.rank == 0:
     figure = Figure(layout="constrained")
     axes = figure.subplots()
-    for every, curve in curves.items():
-        print(f"every={every:<3} accuracy {curve[-1, 1]:.1%} after {curve[-1, 0]:.1f} MB")
+    for label, curve in curves.items():
+        print(f"{label:14} accuracy {curve[-1, 1]:.1%} after {curve[-1, 0]:.1f} MB")
         assert curve[-1, 1] > 0.9
-        axes.plot(*curve.T, ".-", label=f"every={every}")
+        axes.plot(*curve.T, ".-", label=label)
     axes.set(xlabel="MB sent by rank 0", ylabel="test accuracy")
     axes.set_xscale("log" if comm.size > 1 else "linear")
     axes.legend()

@@ -52,7 +52,11 @@ OPTIONS: dict[str, tuple[list[str], str, dict[str, Any]]] = {
     "sync": (["--sync"], "how ranks keep together", {"choices": ["average", "async", "stale"]}),
     "staleness": (["--staleness"], "a rank's greatest lead under --sync stale", {"type": int}),
     "every": (["--every"], "a rank's rows between two exchanges", {"type": positive}),
-    "compress": (["--compress"], "what ranks send", {"choices": ["lz4", "float16", "bfloat16", "int8"]}),
+    "compress": (
+        ["--compress"],
+        "what ranks send",
+        {"choices": ["lz4", "float16", "bfloat16", "int8"]},
+    ),
     "learning_rate": (["--learning-rate"], "each tree's factor", {"type": float}),
     "max_leaf_nodes": (["--max-leaf-nodes"], "the most leaves of a tree", {"type": positive}),
     "max_depth": (["--max-depth"], "the most splits above a leaf", {"type": positive}),

@@ -36,8 +36,19 @@ def job(comm):
         train.ParameterAverager([np.zeros((3, 2) if comm.rank else (2, 3))], comm)
     with pytest.raises(TypeError, match="array of floats"):
         train.ParameterAverager([np.zeros(2, int if comm.rank else float)], comm)
+    results["small beside large"] = small_beside_large(comm)
     results["rebinding"] = {name: outcome(comm, loop) for name, loop in LOOPS.items()}
     return results
+
+
+def small_beside_large(comm):
+    """Each round's change of the odd values is far less than half a step of int8."""
+    w = np.zeros(1000)
+    averager = train.ParameterAverager([w], comm, compress="int8")
+    for _ in range(200):
+        w += np.resize([1, 0.001], 1000)
+        averager.step(comm.rank + 1)
+    return w
 
 
 def rebinds(comm, steps=5, on=(0, 1, 2)):
@@ -162,3 +173,9 @@ def test_a_loop_that_rebinds_its_arrays_raises_on_every_rank(ranks):
 
 def test_compression_sends_less(ranks):
     assert ranks[0]["float16"][2] < ranks[0]["mean"][2]
+
+
+def test_int8_carries_its_rounding_error_over(ranks):
+    w = ranks[0]["small beside large"]
+    np.testing.assert_allclose(w, np.resize([200, 0.2], 1000), atol=0.03)
+    assert all(np.array_equal(results["small beside large"], w) for results in ranks)
