@@ -85,7 +85,7 @@ def test_int8_is_within_half_a_step_of_each_group(kernels, dtype):
     groups = np.array([rng.uniform(-1, 1, 256) * scale for scale in scales], dtype)
     groups[0, 0] = limits.max
     restored = round_trip(kernels, groups.ravel(), "int8").reshape(groups.shape)
-    assert (abs(restored - groups).T <= abs(groups).max(axis=1) / 251).all()
+    assert (abs(groups).max(axis=1) / 251 >= abs(restored - groups).T).all()
     odd = np.array([np.inf, -np.inf, np.nan, 0, -2], dtype)
     np.testing.assert_allclose(round_trip(kernels, odd, "int8"), odd, rtol=1e-6)
 
