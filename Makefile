@@ -39,8 +39,9 @@ each = status=0; for script in $(1); do $$script || status=1; done; exit $$statu
 
 bench: install
 	$(VENV)/bin/python -m pip install --quiet 'torch==2.13.0' lightgbm
+	-$(VENV)/bin/python -m pip install --quiet mpi4py-fft # it needs FFTW's headers
 	$(call each,'python bench/host.py' 'python bench/selection.py host' 'python bench/memory.py' \
-		'mpirun -np 2 python bench/values.py' 'mpirun -np 2 python bench/accelerate.py' \
+		'mpirun -np 2 python bench/values.py' 'mpirun -np 2 python bench/accelerate.py --fft' \
 		'python bench/torch_distributed.py' 'python bench/training.py' 'python bench/trees.py' \
 		'python bench/kmeans.py' 'python bench/server.py')
 

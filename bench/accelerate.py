@@ -1,13 +1,15 @@
 """Times pycollective.mpi.accelerate against bare mpi4py, in the same run.
 
-    mpirun -np 2 python bench/accelerate.py [--all] [--fft]
+    mpirun -np 2 python bench/accelerate.py [--all] [--fft] [CALL ...]
 
 The target is an Allreduce 1.5 times as fast as MPICH's, at 8 B and at 1 MiB; the exit status is 1
-if it is missed. --all adds the other collectives, which have no target. --fft adds the transforms of
-mpi4py-fft, which pip builds against FFTW (Debian's libfftw3-dev); they must not be slower.
+if it is missed. --all adds the other collectives, which have no target; or name those to time. --fft
+adds the transforms of mpi4py-fft, which pip builds against FFTW (Debian's libfftw3-dev). They must
+not be slower.
 """
 
 import argparse
+import importlib.util
 import statistics
 import sys
 import time
@@ -141,20 +143,25 @@ def report(verdict, case, theirs, own):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--all", action="store_true")
 parser.add_argument("--fft", action="store_true")
+parser.add_argument("calls", nargs="*")
 options, missed = parser.parse_args(), False
+chosen = [*BUFFER_CALLS, *OBJECT_CALLS] if options.all else options.calls
 for name in BUFFER_CALLS:
     for label, nbytes in SIZES.items():
         has_target = name.startswith("Allreduce") and label in ("8 B", "1 MiB")
-        if has_target or options.all:
+        if name in chosen if chosen else has_target:
             theirs, own = compare_buffers(name, nbytes)
             met = theirs / own >= TARGET
             missed |= has_target and not met
             verdict = "" if not has_target else "met" if met else "MISSED"
             report(verdict, f"{name}, {label}", theirs, own)
-for name, call in OBJECT_CALLS.items() if options.all else ():
+for name in filter(chosen.__contains__, OBJECT_CALLS):
+    call = OBJECT_CALLS[name]
     for label, value in {"no data": None}.items() if name == "barrier" else OBJECTS.items():
         assert repr(call(ours, value)) == repr(call(bare, value)), f"{name} of {label} is wrong"
         report("", f"{name}, {label}", *compare(call, (value,)))
+if options.fft and not importlib.util.find_spec("mpi4py_fft"):
+    sys.exit("--fft needs FFTW's headers, and then pip install mpi4py-fft.")
 for n in (32, 64, 128) if options.fft else ():
     for case, (theirs, own) in compare_ffts(n):
         missed |= own > theirs

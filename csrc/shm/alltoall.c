@@ -1,6 +1,6 @@
 /* All-to-all: in each step every rank publishes a share of its block for each other rank, and copies out
- * the shares for itself. A rank publishes ahead of what it copies. Strided blocks are packed straight into
- * the slots, and unpacked straight from them.
+ * the shares for itself. A rank publishes one step ahead of what it copies. Strided blocks are packed
+ * straight into the slots, and unpacked straight from them.
  *
  *     alltoall   α + (2p-1)/p · nβ, for n bytes a rank
  */
@@ -78,12 +78,10 @@ static void keep_own(pc_slots *slots, const pc_task *task, size_t start, size_t 
 
 int pc_shm_alltoall(pc_slots *slots, pc_waiter *w, const pc_task *task) {
     size_t share = pc_share_size(task->longest, slots->size - 1), steps = pc_step_count(task->longest, share);
-    /* Ranks that share a core take turns less often if each goes as far as its slots allow. */
-    size_t ahead = w->spins ? 1 : PC_SLOTS / 2, published = 0;
     uint64_t first = slots->finished;
+    if (publish(slots, w, first, task, 0, share)) return -1;
     for (size_t i = 0; i < steps; i++) {
-        for (; published < steps && published <= i + ahead; published++)
-            if (publish(slots, w, first + published, task, published * share, share)) return -1;
+        if (i + 1 < steps && publish(slots, w, first + i + 1, task, (i + 1) * share, share)) return -1;
         keep_own(slots, task, i * share, share);
         for (int distance = 1; distance < slots->size; distance++) {
             int rank = (slots->rank + distance) % slots->size, from = slots->size + rank;

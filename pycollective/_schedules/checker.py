@@ -28,6 +28,8 @@ def check(collective: str, schedules: Sequence[Schedule], root: int = 0) -> Proo
     """Raises ScheduleError unless each result holds each of its contributions exactly once, in the
     same tree on every rank. Every message must be received in the round in which it is sent, which
     rules out deadlock even with no buffering."""
+    if collective == "alltoall":
+        schedules = [_by_pairs(own, rank, len(schedules)) for rank, own in enumerate(schedules)]
     size, blocks = len(schedules), schedules[0].blocks
     by_share = collective in ("reduce_scatter", "allgather", "gather", "scatter")
     if len({(schedule.blocks, len(schedule.rounds)) for schedule in schedules}) > 1:
@@ -36,7 +38,7 @@ def check(collective: str, schedules: Sequence[Schedule], root: int = 0) -> Proo
         raise ScheduleError("there must be one block for each rank")
 
     held = [
-        dict.fromkeys(_inputs(collective, rank, root, blocks), _Term(1 << rank, rank, True))
+        dict.fromkeys(_inputs(collective, rank, root, size, blocks), _Term(1 << rank, rank, True))
         for rank in range(size)
     ]
     trees: dict[tuple[int, int], int] = {}
@@ -64,13 +66,27 @@ def check(collective: str, schedules: Sequence[Schedule], root: int = 0) -> Proo
     return Proof(cost, ordered, by_share or blocks == 1)
 
 
-def _inputs(collective: str, rank: int, root: int, blocks: int) -> Sequence[int]:
+def _by_pairs(schedule: Schedule, rank: int, size: int) -> Schedule:
+    """Numbers an alltoall's blocks alike on all ranks: as source * size + destination."""
+    names = [*range(rank * size, (rank + 1) * size), *range(rank, size * size, size)]
+    rounds = [
+        [step._replace(blocks=tuple(names[block] for block in step.blocks)) for step in steps]
+        for steps in schedule.rounds
+    ]
+    return Schedule(size * size, rounds)
+
+
+def _inputs(collective: str, rank: int, root: int, size: int, blocks: int) -> Sequence[int]:
+    if collective == "alltoall":
+        return range(rank * size, (rank + 1) * size)
     if collective in ("gather", "allgather"):
         return [rank]
     return range(blocks if collective in REDUCTIONS or rank == root else 0)
 
 
 def _outputs(collective: str, rank: int, root: int, size: int, blocks: int) -> dict[int, int]:
+    if collective == "alltoall":
+        return {source * size + rank: 1 << source for source in range(size)}
     if collective in ("reduce", "gather") and rank != root:
         return {}
     if collective in ("gather", "allgather"):

@@ -53,6 +53,14 @@ def test_large_sizes(name, collective):
         prove(name, collective, size, 100 if collective in ROOTED else 0)
 
 
+def test_alltoall():
+    for size in range(1, 20):
+        own = [Selector(rank, size, "tcp").schedule("alltoall", None, 0, 8) for rank in range(size)]
+        assert check("alltoall", own).cost.alpha == size - 1
+    with pytest.raises(ScheduleError, match="wrong contributions"):
+        check("alltoall", [Schedule(4, [])] * 2)
+
+
 @pytest.mark.parametrize("collective", two_level.COLLECTIVES)
 def test_two_levels(collective):
     rng = random.Random(0)
