@@ -17,6 +17,7 @@ LAYERS = [
     {"_bootstrap"},
     {"_values"},
     {"_collectives"},
+    {"_diagnostics"},
     {"_comm"},
     {"_launch"},
     {"__init__"},

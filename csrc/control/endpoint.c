@@ -26,6 +26,7 @@ void pc_endpoint_close(pc_endpoint *endpoint) {
     for (pc_socket *s = pc_sockets; s; s = s->next)
         if (s->endpoint == endpoint) pc_socket_close(s);
     pc_thread_remove_and_unlock(endpoint);
+    free(endpoint->survey);
     free(endpoint);
 }
 

@@ -13,6 +13,7 @@
  *     monitor      one communicator's calls and first fault; gets events through handlers.h
  *     membership   what recovery needs after a fault
  *     wait         waits that end on a fault or a timeout
+ *     survey       asks every rank what it is waiting for
  */
 #pragma once
 #include "control/addresses.h"

@@ -11,12 +11,14 @@ enum pc_frame_type {
     PC_NO_MONITOR, /* the sender has closed the communicator */
     PC_VOTE,       /* a message of the agreement after a failure */
     PC_CUT,        /* the sender has cut the receiver off */
+    PC_ASK,        /* a survey's question */
+    PC_ANSWER,     /* one rank's answer to it */
 };
 
 typedef struct {
     uint32_t type;
     uint32_t size;    /* of the payload: a multiple of 8, so that frames stay aligned */
-    uint64_t monitor; /* the id of the communicator, or 0 for PC_PING, PC_BYE and PC_CUT */
+    uint64_t monitor; /* the id of the communicator, or 0 if the frame concerns none */
 } pc_frame;
 
 #define PC_FRAME_LIMIT (1 << 17) /* bytes of payload */

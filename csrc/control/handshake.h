@@ -10,7 +10,15 @@
 
 #include "control/sha256.h"
 
-enum pc_purpose { PC_FOR_JOIN, PC_FOR_CONTROL, PC_FOR_SEGMENT, PC_FOR_COLLECTIVES, PC_FOR_P2P };
+enum pc_purpose {
+    PC_FOR_JOIN,
+    PC_FOR_CONTROL,
+    PC_FOR_SEGMENT,
+    PC_FOR_COLLECTIVES,
+    PC_FOR_P2P,
+    PC_FOR_TRACE,
+    PC_FOR_SURVEY, /* its client has no key and gets no answer: the kernel must vouch that it is our own user's */
+};
 
 typedef struct {
     uint64_t scope; /* the job for a control socket, 0 for a join, else the communicator */

@@ -268,6 +268,7 @@ void pc_monitor_close(pc_monitor *monitor) {
     *link = monitor->next;
     pthread_mutex_unlock(&pc_lock);
     while (monitor->votes.first) free(pc_votes_pop(&monitor->votes));
+    for (pc_sleeper *s; (s = monitor->sleepers); free(s)) monitor->sleepers = s->next;
     free(monitor);
 }
 
@@ -304,7 +305,8 @@ static void sleep_unlocked(void) {
     pthread_mutex_lock(&pc_lock);
 }
 
-void pc_monitor_survey(pc_monitor *monitor) {
+/* Asks every member for its status, and waits up to 0.5 s for the answers. */
+static void ask_members(pc_monitor *monitor) {
     double deadline = pc_now() + 0.5;
     pthread_mutex_lock(&pc_lock);
     for (int rank = 0; rank < monitor->size; rank++) {
@@ -318,7 +320,7 @@ void pc_monitor_survey(pc_monitor *monitor) {
 
 void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited) {
     pc_fault fault = {.kind = PC_TIMEOUT, .reporter = monitor->rank, .call = call};
-    if (call) pc_monitor_survey(monitor);
+    if (call) ask_members(monitor);
     pthread_mutex_lock(&pc_lock);
     for (int rank = 0; rank < monitor->size && fault.rank_count < PC_FAULT_RANKS; rank++)
         if (rank != monitor->rank && monitor->members[rank].entered < call) fault.ranks[fault.rank_count++] = rank;

@@ -7,6 +7,7 @@
  *
  * Ranks here are those of the communicator, unless they are named `job_rank`. */
 #pragma once
+#include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 
@@ -35,14 +36,29 @@ typedef struct {
     _Atomic bool exchanged; /* collective data has gone to or from it */
     _Atomic uint64_t p2p_sent, p2p_received;
     /* What its frames have told us. These are written under pc_lock. */
-    bool heard;        /* a status has come since pc_monitor_survey asked */
+    bool heard;        /* a status has come since pc_monitor_time_out asked */
     bool left;         /* it has called pc_monitor_leave */
     bool closed;       /* it has closed its monitor */
     bool saw_us_leave;
     bool suspected;    /* of a mismatch, so we have sent it our history */
-    _Atomic uint64_t entered, completed; /* the report of a long wait reads these without the lock */
+    uint64_t entered, completed;
     uint64_t p2p_promised; /* how many it had sent us when it left */
 } pc_member;
+
+/* A wait that has lasted a millisecond, as surveys show it. pc_waiter explains the fields that it shares. */
+typedef struct pc_sleeper {
+    struct pc_sleeper *next;
+    pthread_t thread;
+    int peer; /* -1 if any rank will do */
+    uint64_t call, tag;
+    bool has_tag;
+    _Atomic bool silent; /* its report was due, but another's told of it */
+    char name[24];
+    pc_signature signature;
+    double since, report_after;
+    double earlier; /* seconds of the call's earlier waits */
+    double began;   /* by the wall clock, so that all ranks put the waits of a job in one order */
+} pc_sleeper;
 
 typedef struct pc_monitor {
     /* The numbers of the last call begun and the last completed. The calling thread writes a call's
@@ -59,6 +75,7 @@ typedef struct pc_monitor {
     bool leaving;
     pc_fault fault;
     pc_votes votes;
+    pc_sleeper *sleepers;
     pc_member members[];
 } pc_monitor;
 
@@ -109,9 +126,6 @@ void pc_monitor_mismatch(pc_monitor *monitor, int rank);
 
 /* Fails the communicator on this rank only, to end its waits once it has left. */
 void pc_monitor_stop(pc_monitor *monitor);
-
-/* Asks every member for its status, and waits up to 0.5 s for the answers. */
-void pc_monitor_survey(pc_monitor *monitor);
 
 /* Sends our status and asks for the member's, so that one of the two compares them. */
 void pc_monitor_probe(pc_monitor *monitor, int rank);

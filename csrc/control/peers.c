@@ -114,6 +114,11 @@ static void add_control_socket(pc_socket *s) {
     pc_socket_flush(s);
 }
 
+static void add_client(pc_socket *s) {
+    if (s->endpoint->survey) s->endpoint->on_survey(s, NULL);
+    else pc_socket_close(s);
+}
+
 static void receive_frame(pc_endpoint *endpoint, int rank, const pc_frame *frame) {
     switch (frame->type) {
     case PC_PING: break;
@@ -128,9 +133,11 @@ static void receive_frame(pc_endpoint *endpoint, int rank, const pc_frame *frame
 static void receive_frames(pc_socket *s) {
     const pc_frame *frame;
     int error;
-    s->endpoint->peers[s->rank].heard = pc_now();
+    if (!pc_socket_is_client(s)) s->endpoint->peers[s->rank].heard = pc_now();
     while (!(error = pc_socket_peek_frame(s, &frame)) && frame) {
-        receive_frame(s->endpoint, s->rank, frame);
+        bool surveys = pc_socket_is_client(s) || frame->type == PC_ASK || frame->type == PC_ANSWER;
+        if (!surveys) receive_frame(s->endpoint, s->rank, frame);
+        else if (s->endpoint->survey) s->endpoint->on_survey(s, frame);
         pc_socket_drop_frame(s);
     }
     if (error) pc_peers_fail_socket(s, error);
@@ -139,7 +146,8 @@ static void receive_frames(pc_socket *s) {
 void pc_peers_serve_socket(pc_socket *s) {
     if (s->state == PC_CLOSED) return; /* during the poll */
     int event = pc_socket_serve(s, &s->endpoint->job);
-    if (event == PC_OPENED) add_control_socket(s);
+    if (event == PC_OPENED && pc_socket_is_client(s)) add_client(s);
+    else if (event == PC_OPENED) add_control_socket(s);
     else if (event == PC_READ) receive_frames(s);
     else if (event != PC_NO_EVENT) pc_peers_fail_socket(s, event);
 }

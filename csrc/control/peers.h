@@ -24,6 +24,9 @@ struct pc_endpoint {
     double resumed; /* when this process last resumed after being stopped; 0 if never */
     const pc_handlers *handlers;
     struct pc_monitor *monitors; /* only the handlers look inside */
+    /* Set once the rank has joined: see survey.h. A frame of NULL says that the socket is a new client. */
+    struct pc_survey *survey;
+    void (*on_survey)(pc_socket *s, const pc_frame *frame);
     pc_peer peers[];             /* by rank in the job */
 };
 

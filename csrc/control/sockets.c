@@ -1,3 +1,4 @@
+#define _GNU_SOURCE
 #include "control/sockets.h"
 
 #include <errno.h>
@@ -175,6 +176,24 @@ static int finish_handshake(pc_socket *s) {
     return s->state == PC_OPEN ? PC_OPENED : PC_NO_EVENT;
 }
 
+static bool is_from_our_user(int fd) {
+    struct sockaddr_storage own = {0};
+    if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) || own.ss_family != AF_UNIX) return false;
+#ifdef __linux__
+    struct ucred peer;
+    return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) && peer.uid == geteuid();
+#else
+    uid_t user;
+    return !getpeereid(fd, &user, &(gid_t){0}) && user == geteuid();
+#endif
+}
+
+static int admit_client(pc_socket *s) {
+    if (!is_from_our_user(s->fd)) return EACCES;
+    s->state = PC_OPEN;
+    return PC_OPENED;
+}
+
 static int answer(pc_socket *s, const pc_job *job) {
     pc_handshake *handshake = &s->handshake;
     const pc_hello *hello = &handshake->proof.hello;
@@ -249,7 +268,7 @@ int pc_socket_serve(pc_socket *s, const pc_job *job) {
         return send_whole(s, &handshake->proof, sizeof handshake->proof);
     case PC_AWAITS_PROOF:
         if (!receive_whole(s, &handshake->proof, sizeof handshake->proof, &error)) return error;
-        return answer(s, job);
+        return handshake->proof.hello.purpose == PC_FOR_SURVEY ? admit_client(s) : answer(s, job);
     case PC_AWAITS_ANSWER:
         if (!receive_whole(s, handshake->answer, sizeof handshake->answer, &error)) return error;
         if ((error = pc_handshake_confirm(handshake, job->key))) return error;

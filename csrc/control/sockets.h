@@ -39,7 +39,7 @@ typedef struct pc_socket {
     enum pc_socket_state state;
     int fd;
     int error; /* why the dial of a parked socket failed, or 0 */
-    int rank;  /* of the other end; -1 for an accepted socket until it is authenticated */
+    int rank;  /* of the other end; -1 for an accepted socket until it is authenticated, and for a client */
     bool dialed;
     double deadline; /* of the handshake; for a listener, the end of a pause in accepting */
     pc_handshake handshake;
@@ -51,6 +51,11 @@ extern pc_socket *pc_sockets; /* all those of the process, newest first */
 
 static inline bool pc_socket_is_control(const pc_socket *s) {
     return s->rank >= 0 && s->handshake.proof.hello.purpose == PC_FOR_CONTROL;
+}
+
+/* Is it the client of a survey? */
+static inline bool pc_socket_is_client(const pc_socket *s) {
+    return s->state == PC_OPEN && s->handshake.proof.hello.purpose == PC_FOR_SURVEY;
 }
 
 static inline bool pc_socket_is_in_handshake(const pc_socket *s) {

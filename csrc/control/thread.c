@@ -19,7 +19,7 @@ typedef struct {
     size_t capacity;
 } control_thread;
 
-static pc_endpoint *endpoints;
+pc_endpoint *pc_endpoints;
 static control_thread *running;
 
 static void set_running(control_thread *thread) {
@@ -46,7 +46,7 @@ static bool watch(control_thread *thread, size_t index, int fd, short events, pc
 static void run_timers(double now, double stalled) {
     for (pc_socket *s = pc_sockets; s; s = s->next)
         if (pc_socket_is_in_handshake(s) && now > (s->deadline += stalled)) pc_peers_fail_socket(s, ETIMEDOUT);
-    for (pc_endpoint *endpoint = endpoints; endpoint; endpoint = endpoint->next)
+    for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
         if (now >= endpoint->next_heartbeat) pc_peers_heartbeat(endpoint, now, stalled > 0);
 }
 
@@ -61,7 +61,7 @@ static void *serve(void *argument) {
             short events = pc_socket_events(s, now);
             if (events) count += watch(thread, count, s->fd, events, s);
         }
-        for (pc_endpoint *endpoint = endpoints; endpoint; endpoint = endpoint->next)
+        for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
             wait = fmin(wait, fmax(endpoint->next_heartbeat - now, 0));
 
         pthread_mutex_unlock(&pc_lock);
@@ -116,13 +116,14 @@ static void after_fork_in_parent(void) { pthread_mutex_unlock(&pc_lock); }
 static void after_fork_in_child(void) {
     for (pc_socket *s = pc_sockets; s; s = s->next)
         if (s->fd >= 0) close(s->fd);
-    for (pc_endpoint *endpoint = endpoints; endpoint; endpoint = endpoint->next) endpoint->handlers->on_fork(endpoint);
+    for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
+        endpoint->handlers->on_fork(endpoint);
     if (running) {
         close(running->wakeup[0]);
         close(running->wakeup[1]);
     }
     pc_sockets = NULL;
-    endpoints = NULL;
+    pc_endpoints = NULL;
     set_running(NULL);
     pthread_mutex_unlock(&pc_lock);
 }
@@ -133,20 +134,20 @@ void pc_thread_add(pc_endpoint *endpoint) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, install_fork_handlers);
     pthread_mutex_lock(&pc_lock);
-    endpoint->next = endpoints;
-    endpoints = endpoint;
+    endpoint->next = pc_endpoints;
+    pc_endpoints = endpoint;
     pthread_mutex_unlock(&pc_lock);
 }
 
 void pc_thread_remove_and_unlock(pc_endpoint *endpoint) {
-    for (pc_endpoint **link = &endpoints; *link; link = &(*link)->next)
+    for (pc_endpoint **link = &pc_endpoints; *link; link = &(*link)->next)
         if (*link == endpoint) {
             *link = endpoint->next;
             break;
         }
     pc_wakeup();
-    control_thread *stopping = endpoints ? NULL : running;
-    if (!endpoints) {
+    control_thread *stopping = pc_endpoints ? NULL : running;
+    if (!pc_endpoints) {
         set_running(NULL);
         pc_sockets_free_closed();
     }

@@ -2,6 +2,8 @@
 #pragma once
 #include "control/peers.h"
 
+extern pc_endpoint *pc_endpoints; /* all those of the process, newest first */
+
 /* Adds an endpoint to those that the thread serves. Call it without pc_lock. */
 void pc_thread_add(pc_endpoint *endpoint);
 

@@ -2,6 +2,10 @@
 
 #include <math.h>
 #include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "control/lock.h"
 
 #define YIELD_SECONDS 1e-3
 #define BRIEF_YIELD_SECONDS 2e-5
@@ -39,6 +43,49 @@ static void check_peers(pc_waiter *w, const int *peers, int count, double now) {
     for (int i = 0; i < count; i++) pc_monitor_probe(w->monitor, peers[i]);
 }
 
+static pc_sleeper *new_sleeper(const pc_waiter *w, double waited) {
+    struct timespec wall;
+    pc_sleeper *s = malloc(sizeof *s);
+    if (!s) return NULL;
+    clock_gettime(CLOCK_REALTIME, &wall);
+    *s = (pc_sleeper){.thread = pthread_self(), .call = w->call, .tag = w->tag, .has_tag = w->has_tag,
+                      .since = w->since, .report_after = w->report_after, .earlier = w->call_waited,
+                      .began = (double)wall.tv_sec + 1e-9 * (double)wall.tv_nsec - waited};
+    if (w->call) s->signature = *pc_monitor_record(w->monitor, w->call);
+    else snprintf(s->name, sizeof s->name, "%s", w->name ? w->name : "recv");
+    return s;
+}
+
+int pc_wait_announce(pc_waiter *w, int peer) {
+    double waited = pc_now() - w->since;
+    pc_sleeper *s = w->sleeper;
+    if (s ? s->peer != peer : waited > YIELD_SECONDS && (s = new_sleeper(w, waited))) {
+        pthread_mutex_lock(&pc_lock);
+        s->peer = peer;
+        if (!w->sleeper) {
+            s->next = w->monitor->sleepers;
+            w->monitor->sleepers = w->sleeper = s;
+        }
+        pthread_mutex_unlock(&pc_lock);
+    }
+    if (!s || waited <= w->report_after || w->reported) return 0;
+    w->reported = true;
+    int outcome = w->report(w->context, w->call, peer);
+    s->silent = !outcome;
+    return outcome < 0;
+}
+
+void pc_wait_withdraw(pc_waiter *w) {
+    if (!w->sleeper) return;
+    pthread_mutex_lock(&pc_lock);
+    pc_sleeper **link = &w->monitor->sleepers;
+    while (*link != w->sleeper) link = &(*link)->next;
+    *link = w->sleeper->next;
+    pthread_mutex_unlock(&pc_lock);
+    free(w->sleeper);
+    w->sleeper = NULL;
+}
+
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count) {
     double now = pc_now(), waited = now - w->since;
     bool stop = false;
@@ -49,10 +96,7 @@ int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds,
         w->next_idle = now;
         stop = w->idle();
     }
-    if (waited > w->report_after && !w->reported && !stop) {
-        w->reported = true;
-        stop = w->report(w->context, w->call, peers[0]);
-    }
+    stop = stop || pc_wait_announce(w, peers[0]);
     if (stop || (waited > FINISHING_SECONDS && pc_monitor_failed(w->monitor))) {
         pc_wait_end(w);
         return -1;

@@ -22,12 +22,16 @@ typedef struct pc_waiter {
     bool idles_often;            /* call `idle` before every sleep, since it also makes MPI progress */
     bool never_sleeps;           /* wait as MPI does: only yield, and call `idle` before every yield */
     double report_after;         /* seconds of one wait, after which `report` is called, once */
-    int (*report)(void *context, uint64_t call, int peer); /* nonzero ends the wait */
+    int (*report)(void *context, uint64_t call, int peer); /* 1 if it did, 0 if not, -1 to end the wait */
     void *context;
     /* Set while the caller holds the GIL, since releasing it would add 10% to a short call. It is
      * called, and cleared, once a wait has lasted about a microsecond. */
     void (*release_gil)(struct pc_waiter *w);
     void *thread_state;
+    /* For surveys, what waits if it is no collective: a method's name, and the tag that it asks for. */
+    const char *name;
+    bool has_tag;
+    uint64_t tag;
 
     double call_waited; /* seconds, in this call */
     /* Totals. Only the thread that is in a call writes them, but any thread may read them. */
@@ -39,6 +43,7 @@ typedef struct pc_waiter {
     double since, next_probe, next_idle;
     int left_early; /* a rank that seems to have left without making this call, or -1 */
     bool reported;
+    pc_sleeper *sleeper; /* while surveys show it */
 } pc_waiter;
 
 /* Adds to one of the totals. With a single writer, this needs no atomic read-modify-write. */
@@ -77,6 +82,11 @@ static inline bool pc_spin_briefly(pc_waiter *w) {
  * means that the monitor has failed or that `idle` said to stop. */
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count);
 
+/* Shows surveys that we have waited for `peer` from `since` on, and reports that once it has lasted. Nonzero ends the
+ * wait. pc_sleep calls it; a wait that sleeps by itself must do so at each poll, and withdraw at its end. */
+int pc_wait_announce(pc_waiter *w, int peer);
+void pc_wait_withdraw(pc_waiter *w);
+
 /* The clock starts with the first yield, so a wait that ends while spinning never reads it. */
 static inline void pc_wait_end(pc_waiter *w) {
     if (w->polls > w->spins) {
@@ -84,6 +94,7 @@ static inline void pc_wait_end(pc_waiter *w) {
         double waited = atomic_load_explicit(&w->waited, memory_order_relaxed);
         atomic_store_explicit(&w->waited, waited + seconds, memory_order_relaxed);
         w->call_waited += seconds;
+        if (w->sleeper) pc_wait_withdraw(w);
     }
     w->polls = 0;
 }

@@ -11,6 +11,7 @@ def run_blocks(Engine e not None, int name, int collective, int op, int root, in
     cdef pc_task task = pc_task(collective, root, <pc_block *>blocks, NULL)
     cdef pc_signature signature
     cdef pc_field field
+    cdef pc_event event
     cdef size_t size
     cdef cnp.npy_intp length
     sign_call(&signature, &call)
@@ -23,6 +24,8 @@ def run_blocks(Engine e not None, int name, int collective, int op, int root, in
         field = field_for(code, op, size)
         task.fields = &field
     e.unconfirmed = False
+    if e.trace is not None:
+        start_span(e, &event, <bytes>COLLECTIVE_NAMES[name])
     e.start(&call, &signature)
     try:
         run_task(e, &task, PC_DEFAULT_ALGORITHM, memory)
@@ -30,6 +33,8 @@ def run_blocks(Engine e not None, int name, int collective, int op, int root, in
         e.abort(error)
         raise
     e.end()
+    if e.trace is not None:
+        end_span(e, &event, task_size(e, &task), None)
 
 
 def stay_awake(Engine e not None):

@@ -61,6 +61,10 @@ cdef class Endpoint:
             raise MemoryError
         self.rank, self.size, self.holders = rank, size, 1
 
+    @property
+    def is_open(self):
+        return self.holders > 0
+
     def release(self):
         self.holders -= 1
         if self.holders == 0:

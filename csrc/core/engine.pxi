@@ -13,6 +13,15 @@ def segment_size(int local_size, bint with_slots):
     return pc_fifos_size(local_size) + (pc_slots_size(local_size) if with_slots else 0)
 
 
+cdef dict algorithm_names = {}
+
+
+cdef const char *algorithm_name(str name) except NULL:
+    """The name, in memory that is never freed."""
+    encoded = algorithm_names.setdefault(name, name.encode())
+    return <bytes>encoded
+
+
 cdef tuple describe_error(error):
     """The Cause and the text that tell other ranks of an exception."""
     try:
@@ -43,6 +52,10 @@ cdef class Engine:
     cdef double other_waited
     cdef int element_size  # of the data being compressed; 0 if unknown
 
+    cdef public Trace trace  # None unless the job is traced
+    cdef public uint64_t trace_id
+    cdef const char *algorithm  # of the call's last schedule, if it has run any
+
     cdef public object submit_queue  # None unless submitted calls are pending
     cdef pc_worker *worker
     cdef int requests  # handed to the worker, and not yet collected
@@ -56,6 +69,7 @@ cdef class Engine:
     cdef dict plans
 
     cdef readonly Endpoint endpoint
+    cdef readonly uint64_t identity
     cdef readonly int rank, size
     cdef readonly int users  # threads inside a call
     cdef public bint reported  # the fault has been raised to the program
@@ -74,7 +88,7 @@ cdef class Engine:
             self.monitor = pc_monitor_open(endpoint.endpoint, identity, &job_ranks[0], self.size, rank)
         if not self.monitor:
             raise MemoryError
-        self.endpoint = endpoint
+        self.endpoint, self.identity = endpoint, identity
         endpoint.holders += 1
         self.waiter.monitor = self.monitor
         self.waiter.timeout = timeout
@@ -256,14 +270,9 @@ cdef class Engine:
         self.end()
         return 0
 
-    def report(self, uint64_t call, int peer):
-        """Says on stderr that this rank has long been waiting in a call, or in recv if that is 0."""
-        cdef pc_member *members = self.monitor.members
-        with nogil:
-            pc_monitor_survey(self.monitor)
-        self.callbacks.report_wait(
-            peer, call, read_signature(pc_monitor_record(self.monitor, call)),
-            [(members[rank].entered, members[rank].completed) for rank in range(self.size)])
+    def use_algorithm(self, str name not None):
+        """Tells a trace which schedule Python runs for this call."""
+        self.algorithm = algorithm_name(name)
 
     def lost_ranks(self):
         """Returns the ranks that the fault names, if it is their death or a failure outside any call."""
@@ -429,13 +438,12 @@ cdef class Engine:
 
 cdef int report_wait(void *engine, uint64_t call, int peer) noexcept with gil:
     try:
-        (<Engine>engine).report(call, peer)
+        return (<Engine>engine).callbacks.report_wait()
     except BaseException as error:
         if call and (<Engine>engine).requests:  # the worker has nobody to raise it to
             return 0
         interruptions[threading.get_ident()] = error
         return -1
-    return 0
 
 
 cdef inline void *reserve(pc_arena *arena, size_t size) except NULL:

@@ -16,7 +16,7 @@ cdef extern from "control/endpoint.h" nogil:
     enum: PC_DIGEST_BYTES
     enum pc_route:
         PC_CONTROL_ROUTE, PC_DATA_ROUTE
-    enum: PC_FOR_JOIN, PC_FOR_SEGMENT
+    enum: PC_FOR_JOIN, PC_FOR_SEGMENT, PC_FOR_TRACE
     ctypedef struct pc_endpoint
     ctypedef struct pc_handlers:
         pass
@@ -68,7 +68,6 @@ cdef extern from "control/monitor.h" nogil:
     void pc_monitor_raise(pc_monitor *monitor, int cause, uint64_t call, const char *text)
     void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited)
     void pc_monitor_stop(pc_monitor *monitor)
-    void pc_monitor_survey(pc_monitor *monitor)
     void pc_monitor_probe(pc_monitor *monitor, int rank)
     int pc_monitor_who_left(pc_monitor *monitor, uint64_t call, int rank)
     pc_signature *pc_monitor_record(pc_monitor *monitor, uint64_t call)
@@ -100,12 +99,17 @@ cdef extern from "control/wait.h" nogil:
         void *context
         void (*release_gil)(pc_waiter *w) noexcept nogil
         void *thread_state
-        double call_waited, waited
+        const char *name
+        flag has_tag
+        uint64_t tag
+        double call_waited, waited, since
         uint64_t bytes_sent, bytes_received
     void pc_count_bytes(uint64_t *total, size_t size)
     void pc_wait_for_call(pc_waiter *w, pc_signature *signature)
     flag pc_spin(pc_waiter *w)
     int pc_sleep(pc_waiter *w, const int *peers, int peer_count, void *fds, int fd_count)
+    int pc_wait_announce(pc_waiter *w, int peer)
+    void pc_wait_withdraw(pc_waiter *w)
     void pc_wait_end(pc_waiter *w)
 
 cdef extern from "kernels/task.h" nogil:
@@ -211,6 +215,8 @@ cdef extern from "engine/worker.h" nogil:
         pc_kernel divide
         double divisor
         const pc_block *result
+        uint64_t call
+        double started, ended, waited
     ctypedef struct pc_worker
     pc_worker *pc_worker_open(pc_waiter *waiter, pc_executor *executor, pc_slots *slots)
     void pc_worker_close(pc_worker *worker)

@@ -17,8 +17,10 @@ cdef class Plan:
 
     cdef pc_plan plan
     cdef const int[::1] code
+    cdef const char *algorithm
 
-    def __cinit__(self, code, int blocks, int most_steps, int most_spans, size_t slice):
+    def __cinit__(self, code, int blocks, int most_steps, int most_spans, size_t slice, str algorithm not None):
+        self.algorithm = algorithm_name(algorithm)
         self.code = np.array([*code, 0], np.intc)
         self.plan = pc_plan(&self.code[0], len(code), blocks, most_steps, most_spans, slice)
 
@@ -80,6 +82,7 @@ cdef int run_task(Engine e, const pc_task *task, int algorithm, memory) except -
                 status = pc_shm_collective(e.slots, &e.waiter, task)
     else:
         plan = plan_for(e, task, algorithm)
+        e.algorithm = plan.algorithm
         with nogil:
             status = pc_execute(&e.executor, &e.waiter, &plan.plan, task)
     return raise_task_failure(e, memory) if status else 0
@@ -152,6 +155,7 @@ cdef bint run_native(Engine e, const pc_task *task, int code, memory) except -1:
     if requests is None:
         return False
     synchronize(e)
+    e.algorithm = "native"
     for request in requests:
         while not status and not request.Test():
             with nogil:

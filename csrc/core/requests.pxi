@@ -24,6 +24,8 @@ cdef class Request:
             if outcome == PC_PENDING and idle():
                 e.fail(interruptions.pop(threading.get_ident()))
         try:
+            if e.trace is not None and self.request.call:
+                record_request(e, &self.request, self.plan, self.x)
             if outcome == PC_ABANDONED:
                 e.raise_fault()
             return self.out

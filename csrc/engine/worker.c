@@ -28,6 +28,7 @@ static enum pc_outcome run_request(pc_worker *worker, pc_request *request) {
     pc_waiter *w = worker->waiter;
     if (pc_monitor_failed(w->monitor)) return PC_ABANDONED;
     pc_wait_for_call(w, &request->signature);
+    request->call = w->call;
     w->idle = NULL;
     w->in_background = true;
     if (request->synchronizes && perform(worker, request->barrier_plan, &barrier)) return PC_ABANDONED;
@@ -49,7 +50,10 @@ static void *serve(void *argument) {
             continue;
         }
         pthread_mutex_unlock(&worker->lock);
+        request->started = pc_now();
         enum pc_outcome outcome = run_request(worker, request);
+        request->ended = pc_now();
+        request->waited = worker->waiter->call_waited;
         pthread_mutex_lock(&worker->lock);
         worker->first = request->next;
         request->outcome = outcome;

@@ -13,6 +13,10 @@ typedef struct pc_request {
     double divisor;
     const pc_block *result;
 
+    /* For a trace. `call` stays 0 unless it starts. */
+    uint64_t call;
+    double started, ended, waited;
+
     struct pc_request *next;
     enum pc_outcome { PC_PENDING, PC_COMPLETED, PC_ABANDONED } outcome;
 } pc_request;

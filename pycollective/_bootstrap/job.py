@@ -1,16 +1,21 @@
 """Joins a job: the ranks learn which of them share a host, and where to reach each other."""
 
+import logging
+import os
 import secrets
+import socket
 from typing import Any, NamedTuple
 
 from pycollective._bootstrap import cores, network
-from pycollective._bootstrap.bootstrap import Bootstrap
+from pycollective._bootstrap.bootstrap import Alone, Bootstrap
 from pycollective._bootstrap.settings import Settings
-from pycollective._core import Endpoint
+from pycollective._core import Endpoint, Trace, interfaces
 from pycollective._errors import MismatchError
 from pycollective._version import VERSION
 
 SPINS = 400  # polls before a wait first yields its core: about 10 µs
+
+_log = logging.getLogger("pycollective")
 
 
 class Job(NamedTuple):
@@ -24,6 +29,10 @@ class Job(NamedTuple):
     beat: float  # seconds between heartbeats
     addresses: list[str]  # this host's, if there are others
     lost: set[int]  # the ranks that a shrink() here has gone on without
+    processes: list[tuple[str, int]]  # by rank, its host's name and its pid
+    listener: bytes  # the name of this rank's Unix socket, if it has one
+    trace_path: str  # as rank 0 has it
+    trace: Trace | None = None
     threads: int = 1  # consecutive ranks that are one process
     supervised: bool = False  # its ranks are those of one of our launchers
 
@@ -41,7 +50,7 @@ def _agree(infos: list[dict[str, Any]], field: str, label: str) -> None:
 def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: int = 1) -> Job:
     """Exchanges peer info and opens the listeners. The ranks need a barrier before any dials."""
     name = b""
-    if endpoint.size > 1:
+    if not isinstance(bootstrap, Alone):  # a launcher's job of one listens too, for surveys
         listener, name = network.listen_locally()
         endpoint.listen(listener)
     info = {
@@ -52,6 +61,8 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         "silence": settings.silence_timeout,
         "cores": cores.affinity(),
         "interface": network.chosen_interface(),
+        "process": [socket.gethostname(), os.getpid()],
+        "trace": b"" if endpoint.rank else os.fsencode(settings.trace),
     }
     infos = bootstrap.exchange(info)
     _agree(infos, "version", "pycollective ")
@@ -81,7 +92,24 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
     # Launchers often bind each rank to one core, so it is the host's ranks together that count.
     usable = min(len({core for rank in local for core in infos[rank]["cores"]}), cores.quota())
     spins = SPINS if len(local) <= usable else 0
-    return Job(endpoint, settings, identity, hosts, spins, beat, addresses, set(), threads)
+    if not spins:
+        text = "rank %d: waits will not spin, as this host has %d ranks on %d cores"
+        _log.info(text, endpoint.rank, len(local), usable)
+    processes = [(str(other["process"][0]), int(other["process"][1])) for other in infos]
+    return Job(
+        endpoint,
+        settings,
+        identity,
+        hosts,
+        spins,
+        beat,
+        addresses,
+        lost=set(),
+        processes=processes,
+        listener=name,
+        trace_path=os.fsdecode(infos[0]["trace"]),
+        threads=threads,
+    )
 
 
 def _open_network(
@@ -99,6 +127,10 @@ def _open_network(
         chosen = [network.LOOPBACK] * endpoint.size
     else:
         chosen = network.choose_addresses(offers, hosts, endpoint.rank)
+    own = chosen[endpoint.rank]
+    device = next((name for name, host, _ in interfaces() if host == own), "unknown")
+    why = ", as PYCOLLECTIVE_INTERFACE says" if interface and not one_host else ""
+    _log.info("rank %d: interface %s, at %s port %d%s", endpoint.rank, device, own, port, why)
     for rank, address in enumerate(zip(chosen, ports, strict=True)):
         endpoint.locate(rank, address)
         endpoint.locate(rank, address, data=True)

@@ -3,6 +3,7 @@
 import atexit
 import ipaddress
 import os
+import re
 import secrets
 import socket
 import sys
@@ -54,9 +55,9 @@ def listen(host: str | None, port: int = 0) -> socket.socket:
     )
 
 
-def listen_locally() -> tuple[socket.socket, bytes]:
+def listen_locally(kind: str = "rank") -> tuple[socket.socket, bytes]:
     """Opens a Unix listener, and returns it with its name. On Linux that leaves no file behind."""
-    name = f"pycollective-{secrets.token_hex(12)}"
+    name = f"pycollective-{kind}-{os.getpid()}-{secrets.token_hex(10)}"
     path = f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(path)
@@ -64,6 +65,17 @@ def listen_locally() -> tuple[socket.socket, bytes]:
         atexit.register(Path(path).unlink, missing_ok=True)
     listener.listen(socket.SOMAXCONN)
     return listener, os.fsencode(path)
+
+
+def local_listeners(kind: str = "rank") -> list[tuple[int, bytes]]:
+    """Lists the pid and the name of each listener on this host that `listen_locally` opened."""
+    if sys.platform == "linux":
+        prefix, listing = b"\0", Path("/proc/net/unix").read_bytes()
+    else:
+        prefix = os.fsencode(os.path.join(tempfile.gettempdir(), ""))
+        listing = b"\n".join(os.listdir(prefix))
+    found = re.findall(rb"(pycollective-%b-(\d+)-[0-9a-f]+)$" % kind.encode(), listing, re.M)
+    return sorted({(int(pid), prefix + name) for name, pid in found})
 
 
 def is_local(name: bytes) -> bool:

@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     silence_timeout: float
     allow_pickle: bool
     report_after: float
+    trace: str  # the path of its file, if there is to be one
 
 
 def _given(name: str, value: Any, is_default: bool) -> tuple[str, Any]:
@@ -63,6 +64,7 @@ def resolve(
         raise ValueError(
             f"{name}={transport!r} is unknown. Use {enumerate_words(map(repr, TRANSPORTS))}."
         )
+    trace = _given("trace", "", True)[1]
     return Settings(
         transport,
         _seconds("timeout", timeout, None),
@@ -70,4 +72,5 @@ def resolve(
         _seconds("silence_timeout", silence_timeout, SILENCE_TIMEOUT),
         bool(allow_pickle),
         _seconds("report_after", REPORT_AFTER, REPORT_AFTER),
+        trace and os.path.abspath(os.path.expanduser(trace)),
     )

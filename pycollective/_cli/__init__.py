@@ -6,11 +6,19 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pycollective._cli import bench, info, output, predict, run, train
+from pycollective._cli import bench, info, output, predict, run, status, trace, train
 from pycollective._cli.arguments import UsageError
 from pycollective._version import VERSION
 
-COMMANDS = {"run": run, "bench": bench, "train": train, "predict": predict, "info": info}
+COMMANDS = {
+    "run": run,
+    "status": status,
+    "trace": trace,
+    "bench": bench,
+    "train": train,
+    "predict": predict,
+    "info": info,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(words)
     args.words = words
     try:
-        status: int = COMMANDS[args.command].main(args)
+        code: int = COMMANDS[args.command].main(args)
     except (UsageError, OSError) as error:
         with contextlib.suppress(OSError):
             output.write([])  # which drops what is left, if it cannot be written
@@ -36,4 +44,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 128 + signal.SIGPIPE
         print(f"pycollective {args.command}: error: {error}", file=sys.stderr)
         return 2
-    return status
+    return code

@@ -20,3 +20,11 @@ def write(texts: Iterable[str]) -> None:
 
 def line(text: str) -> None:
     write([text, "\n"])
+
+
+def table(rows: list[list[str]], alignments: str) -> list[str]:
+    """Lays rows out in columns, each aligned by its "<" or ">". Control characters are escaped."""
+    rows = [[cell if cell.isprintable() else ascii(cell)[1:-1] for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in rows]

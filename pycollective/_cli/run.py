@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="start a failed job again, K times at most",
     )
+    add("--trace", metavar="FILE", help="record every call in this file, on rank 0's host")
     add("--prefix", action="store_true", help="start each line with its rank")
     add("-m", action="store_true", help="the script is a module, as for python -m")
     add("script", nargs=argparse.REMAINDER, help="a script or a command, and its arguments")
@@ -79,6 +80,10 @@ def _runs_by_itself(path: str) -> bool:
 
 def main(args: argparse.Namespace) -> int:
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if args.trace is not None:
+        if not args.trace.strip() or args.trace.endswith(".py"):
+            raise UsageError("--trace needs a file to write, as in: --trace trace.json train.py")
+        os.environ["PYCOLLECTIVE_TRACE"] = os.path.abspath(args.trace)
     if not script:
         raise UsageError("name a script, as in: pycollective run -n 4 train.py")
     if args.max_restarts < 0:

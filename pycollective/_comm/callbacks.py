@@ -9,10 +9,10 @@ from pycollective._bootstrap.job import Job
 from pycollective._collectives import dispatch
 from pycollective._collectives.context import Context
 from pycollective._comm import faults
-from pycollective._comm.submit_queue import SubmitQueue
 from pycollective._core import Plan
-from pycollective._core.callbacks import Array, FaultRecord, Refusal, SignedCall
+from pycollective._core.callbacks import Array, FaultRecord
 from pycollective._core.codes import COLLECTIVES, OPS, Fault
+from pycollective._diagnostics import report
 from pycollective._schedules import selection
 from pycollective._schedules.executor import compile_schedule
 from pycollective._values import _wire, devices, libraries, numbers
@@ -28,8 +28,8 @@ class CoreCallbacks:
     is_on_device = staticmethod(devices.is_array_type)
     exchange_compressed = staticmethod(lossless.exchange)
 
-    def __init__(self, context: Context, job: Job, members: list[int], queue: SubmitQueue) -> None:
-        self._context, self._job, self._members, self._queue = context, job, members, queue
+    def __init__(self, context: Context, job: Job, members: list[int]) -> None:
+        self._context, self._job, self._members = context, job, members
         self.native_comm: MPI.Intracomm | None = None  # if MPI has these ranks and no others
         # Partial functions, which unlike methods cost no Python frame.
         self.reduce = functools.partial(dispatch.reduce, context)
@@ -77,14 +77,5 @@ class CoreCallbacks:
             error.args = (f"{error} (These are this communicator's ranks: in the job, {names}.)",)
         return error
 
-    def report_wait(
-        self,
-        peer: int,
-        number: int,
-        call: SignedCall | Refusal | None,
-        progress: list[tuple[int, int]],
-    ) -> None:
-        engine = self._context.engine
-        origin = self._queue.origin if number and engine.submit_queue is not None else None
-        seconds = self._job.settings.report_after
-        faults.report_wait(engine.rank, peer, number, call, progress, seconds, origin)
+    def report_wait(self) -> bool:
+        return report.report_wait(self._job)

@@ -12,13 +12,13 @@ from pycollective._collectives import calls
 from pycollective._collectives.calls import Call
 from pycollective._comm import lifecycle, recovery, shared_arrays, thread_ranks
 from pycollective._comm.annotations import Key, T
-from pycollective._comm.faults import users_line
 from pycollective._comm.group import Group, derive_identity
 from pycollective._comm.methods.messages import Messages
 from pycollective._comm.methods.movement import Movement
 from pycollective._comm.methods.reductions import Reductions
 from pycollective._comm.submit_queue import Future
-from pycollective._core import Request
+from pycollective._core import Request, users_line
+from pycollective._diagnostics import tracing
 from pycollective._schedules import executor
 from pycollective._transports import mpi
 from pycollective._values import _keys, arrays, devices, tuples
@@ -87,6 +87,8 @@ class Communicator(Reductions, Movement, Messages):
         super().__init__(group.engine)
         self._group = group
         self._context = group.context
+        if group.job.trace is not None:
+            self.__class__ = tracing.traced_class(Communicator)
 
     @property
     def local_rank(self) -> int:

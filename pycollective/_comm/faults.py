@@ -1,13 +1,8 @@
 """Turns the control plane's record of a fault into an exception that says what happened."""
 
-import os
-import sys
-from types import FrameType
-from typing import NamedTuple
-
-from pycollective._collectives.calls import Call, describe_op
-from pycollective._core.callbacks import FaultRecord, Refusal, SignedCall
-from pycollective._core.codes import ROOTED, Cause, Fault
+from pycollective._core.callbacks import FaultRecord, Refusal
+from pycollective._core.codes import Cause, Fault
+from pycollective._diagnostics.signatures import Record, Signature, read
 from pycollective._errors import (
     CollectiveError,
     CollectiveTimeout,
@@ -16,39 +11,14 @@ from pycollective._errors import (
     name_ranks,
 )
 
-Record = SignedCall | Refusal | None
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-
-class _Signature(NamedTuple):
-    call: Call
-    value: str
-
-    def __str__(self) -> str:
-        call, parts = self.call, [self.value] if self.value else []
-        parts += [describe_op(call.op)] if call.op else []
-        parts += [f"root={call.root}"] if call.collective in ROOTED else []
-        parts += [f"algorithm={call.algorithm!r}"] if call.algorithm else []
-        parts += [f"compress={call.compress!r}"] if call.compress else []
-        return f"{call.collective}({', '.join(parts)})"
-
-
-def _read(record: Record) -> _Signature | None:
-    if not isinstance(record, SignedCall):
-        return None
-    try:
-        return _Signature(Call.from_codes(record.codes), record.value)
-    except IndexError:  # it is garbled
-        return None
-
-
-def _title(number: int, signature: _Signature | None) -> str:
+def _title(number: int, signature: Signature | None) -> str:
     return f"{signature.call.collective} call {number}" if signature else f"call {number}"
 
 
 def _mismatch(number: int, ranks: list[int], records: list[Record]) -> CollectiveError:
     sides = sorted(zip(ranks, records, strict=True), key=lambda side: side[0])
-    (rank_a, a), (rank_b, b) = [(rank, _read(record)) for rank, record in sides]
+    (rank_a, a), (rank_b, b) = [(rank, read(record)) for rank, record in sides]
     for rank, record in sides:
         if isinstance(record, Refusal):
             who = f"{_title(number, a or b)}: rank {rank}"
@@ -78,41 +48,6 @@ def _mismatch(number: int, ranks: list[int], records: list[Record]) -> Collectiv
     )
 
 
-def users_line() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else "exit"
-
-
-def report_wait(
-    rank: int,
-    peer: int,
-    number: int,
-    record: Record,
-    calls: list[tuple[int, int]],
-    seconds: float,
-    origin: str | None,
-) -> None:
-    """Says on stderr that a wait has been long. Of the ranks in one collective, the lowest does.
-
-    `calls` has how many each rank has entered and completed. `origin` is where the call was
-    submitted, if it was.
-    """
-    calls[rank] = number, number - 1
-    waiting = [other for other, (entered, done) in enumerate(calls) if done < number == entered]
-    late = [other for other, (entered, _) in enumerate(calls) if entered < number] or [peer]
-    if number and rank != waiting[0]:
-        return
-    call = f"{_read(record) or 'a refused call'}, call {number}," if number else "recv"
-    who = waiting if number else [rank]
-    where = f"submitted it at {origin}" if origin else f"is at {users_line()}"
-    sys.stderr.write(
-        f"pycollective: after {seconds:g} s, {name_ranks(who)} {'is' if len(who) == 1 else 'are'} "
-        f"still waiting in {call} for {name_ranks(late)}. Rank {rank} {where}.\n"
-    )
-
-
 def explain(fault: FaultRecord) -> CollectiveError:
     """The exception that every rank raises for a fault."""
     kind, cause, text, number, reporter, ranks, records = fault
@@ -122,7 +57,7 @@ def explain(fault: FaultRecord) -> CollectiveError:
         return CollectiveError(
             "This communicator belongs to the parent process, and cannot be used after a fork."
         )
-    where = f"{_title(number, _read(records[0]))}: " if number else ""
+    where = f"{_title(number, read(records[0]))}: " if number else ""
     who = name_ranks(ranks)
     if kind == Fault.TIMEOUT:
         what = "had not arrived" if number else "had sent nothing for recv"

@@ -12,6 +12,7 @@ from pycollective._comm.callbacks import CoreCallbacks
 from pycollective._comm.submit_queue import SubmitQueue
 from pycollective._core import MOST_SLOT_RANKS, Engine, segment_size
 from pycollective._core.polling import ticks
+from pycollective._diagnostics import tracing
 from pycollective._errors import CollectiveTimeout
 from pycollective._schedules.selection import Selector
 from pycollective._transports import mpi, mpi_transport, shm
@@ -69,8 +70,10 @@ class Group:
         teams = processes if self._leaders_only else hosts if by_host else []
         selector = Selector(rank, size, "shm", teams if 1 < len(teams) < size else [])
         self.context = Context(self.engine, selector, self._leaders_only, self._nccl)
-        self._callbacks = CoreCallbacks(self.context, job, members, self.submit_queue)
+        self._callbacks = CoreCallbacks(self.context, job, members)
         self.engine.callbacks = self._callbacks
+        if job.trace is not None:
+            tracing.attach(job.trace, self.engine)
 
     def connect(self, mpi_comm: "MPI.Intracomm | None") -> None:
         """Opens the transports. `mpi_comm`, which it takes over, has a rank for each process."""
@@ -125,6 +128,7 @@ class Group:
     def release(self) -> None:
         """Frees the engine and everything else that the group holds."""
         failed = self.engine.failed
+        tracing.detach(self.engine, failed)
         self.engine.release()
         self.submit_queue.close()
         self._nccl.close()

@@ -1,9 +1,7 @@
 """Keeps track of a process's open groups, and closes them: on request, or once they are garbage."""
 
 import contextlib
-import math
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -117,19 +115,14 @@ def _awaited(group: Group) -> int:
 
 def _settle(group: Group, exiting: bool) -> None:
     """Waits until the other ranks confirm our last call, and raises a fault not yet reported."""
-    engine, settings, start = group.engine, group.job.settings, time.monotonic()
-    report_at = start + settings.report_after
-    for _ in ticks(start + settings.timeout):
-        if (awaited := _awaited(group)) < 0:
-            break
-        if time.monotonic() > report_at:
-            report_at = math.inf
-            sys.stderr.write(
-                f"pycollective: after {settings.report_after:g} s, rank {engine.rank} is still "
-                f"waiting in close() for rank {awaited} to make its last call or recv.\n"
-            )
-    else:
-        engine.time_out(awaited)
+    engine = group.engine
+    with _core.Wait(engine, "close") as wait:
+        for _ in ticks(time.monotonic() + group.job.settings.timeout):
+            if (awaited := _awaited(group)) < 0:
+                break
+            wait.on(awaited)
+        else:
+            engine.time_out(awaited)
     if engine.failed and not engine.reported and not engine.failed_only_after_leaving():
         # A lost rank is no news after a shrink() without it, nor at exit to our launcher.
         lost = {group.members[rank] for rank in engine.lost_ranks()}

@@ -9,6 +9,7 @@ from pycollective._bootstrap import supervisor_link
 from pycollective._comm import lifecycle
 from pycollective._comm.agreement import Agreement, Ranks, Vote
 from pycollective._comm.group import Group, derive_identity
+from pycollective._core import Wait
 from pycollective._core.codes import Health
 from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveError, CollectiveTimeout, PeerError, name_ranks
@@ -65,7 +66,8 @@ class _Recovery:
         agreement = Agreement(engine.rank, engine.size, self, frozenset(engine.suspected_ranks()))
         try:
             self._reach_own_host()
-            self._decide(agreement)
+            with Wait(engine, "shrink") as wait:
+                self._decide(agreement, wait)
         except BaseException:
             _discard(self._prepared)
             agreement.withdraw()
@@ -83,7 +85,7 @@ class _Recovery:
             if all(self.health(rank) != Health.UNREACHED for rank in others):
                 return
 
-    def _decide(self, agreement: Agreement) -> None:
+    def _decide(self, agreement: Agreement, wait: Wait) -> None:
         job, give_up_at = self._old.job, math.inf
         for _ in ticks(time.monotonic() + job.settings.join_timeout):
             if job.supervised:
@@ -92,6 +94,7 @@ class _Recovery:
                 agreement.prepared()
             if agreement.decision:
                 return
+            wait.on(min(agreement.absent, default=-1))
             # A rank of this side that has yet to call shrink() may be the witness that we need.
             if agreement.has_quorum or Health.REACHABLE in map(self.health, agreement.absent):
                 give_up_at = math.inf

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import logging
 import os
 import secrets
 import socket
@@ -21,12 +22,14 @@ from pycollective._comm.annotations import Transport
 from pycollective._comm.communicator import Communicator
 from pycollective._comm.group import Group
 from pycollective._core import Endpoint, watch_exit_status
+from pycollective._diagnostics import answering, tracing
 from pycollective._errors import CollectiveError
 from pycollective._transports import mpi, mpi_transport
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+_log = logging.getLogger("pycollective")
 _world: Communicator | None = None
 
 # The ranks that run in this process as tasks of Spark, Ray or Dask. The value says whether the rank
@@ -246,6 +249,11 @@ def connect(
 def join_launch(settings: Settings) -> Communicator:
     launch = launchers.detect()
     launchers.claim()
+    if launch is None:
+        _log.info("no launcher started this process, so it is a job of one")
+    else:
+        variables = " and ".join(launch.variables[:2])
+        _log.info("rank %s: the launcher is %s, by %s", launch.rank, launch.launcher, variables)
     if launch is None or (launch.size == 1 and not launch.has_mpi and settings.transport == "mpi"):
         if settings.transport == "mpi":
             return _join_mpi(process_exit.load_mpi().COMM_SELF, settings)
@@ -253,9 +261,10 @@ def join_launch(settings: Settings) -> Communicator:
     if launch.has_mpi:
         try:
             world = _mpi_world(launch, settings)
-        except CollectiveError:
+        except CollectiveError as error:
             if launch.address is None or settings.transport == "mpi":
                 raise
+            _log.info("rank %s: falling back to joining without MPI: %s", launch.rank, error)
         else:
             return _join_mpi(world, settings)
     assert launch.address and launch.size is not None and launch.rank is not None
@@ -291,6 +300,7 @@ def _join_at(
         raise ValueError(
             "transport='mpi' needs ranks that MPI started. Run under mpirun, or use 'auto'."
         )
+    _log.info("rank %d: joining a job of %d at %s", rank, size, address)
     key = key_of(default_token() + address.label if token is None else token)
     listener = supervisor_link.inherited(supervisor_link.LISTENER) if launched else None
     if launched:
@@ -333,8 +343,12 @@ def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
             "transport='mpi' needs an mpi4py that is linked to a shared MPI library, and this one "
             "hides MPI's functions. Use 'auto', which then takes TCP between hosts."
         )
+    _log.info("rank %d: joining a job of %d through MPI", comm.rank, comm.size)
+    if not usable:
+        _log.info("rank %d: mpi4py hides MPI's functions, so hosts fall back to TCP", comm.rank)
     endpoint = Endpoint(key, comm.rank, comm.size, settings.silence_timeout)
-    return _assemble(endpoint, bootstrap, settings, bootstrap.comm if usable else None)
+    mpi_comm, in_world = bootstrap.comm if usable else None, mpi.load().COMM_WORLD.rank
+    return _assemble(endpoint, bootstrap, settings, mpi_comm, traced_as=in_world)
 
 
 def _assemble(
@@ -344,11 +358,15 @@ def _assemble(
     mpi_comm: "MPI.Intracomm | None",
     arrive: Callable[[], None] = lambda: None,
     launched: bool = False,
+    traced_as: int | None = None,
 ) -> Communicator:
     process_exit.install()
     try:
         arrive()
         joined = job.join(endpoint, bootstrap, settings)._replace(supervised=launched)
+        answering.take_part(joined)
+        shown_as = endpoint.rank if traced_as is None else traced_as
+        joined = joined._replace(trace=tracing.start(joined, bootstrap, shown_as))
         group = Group(joined, joined.identity, list(range(endpoint.size)))
         with lifecycle.opening(group):
             bootstrap.exchange(None)
@@ -359,4 +377,8 @@ def _assemble(
             mpi_comm.Free()
     finally:
         endpoint.release()
+    _log.info(
+        "rank %d: the transport is %s (%r was asked for), with %d of the %d ranks on this host",
+        *(endpoint.rank, group.transport, settings.transport, len(group.on_host), endpoint.size),
+    )
     return Communicator(group)

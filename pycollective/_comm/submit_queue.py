@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
-from pycollective._core import IDLE_HOOKS, Engine, Request
+from pycollective._core import IDLE_HOOKS, Engine, Request, frames
 
 T = TypeVar("T")
 
@@ -137,7 +137,7 @@ class _Entry(NamedTuple):
     run: Callable[[], Any]
     name: str
     native: bool  # whether the C worker runs it
-    origin: str  # the user's file and line that submitted it
+    origin: frames.Line | None  # where the user submitted it
     owner: object  # the communicator, kept alive until the call has run
 
 
@@ -155,11 +155,6 @@ class SubmitQueue:
         self._closing = False
         self._failures: list[Future[Any]] = []
 
-    @property
-    def origin(self) -> str:
-        """Where the call in progress was submitted."""
-        return self._entries[0].origin
-
     def is_worker(self) -> bool:
         return threading.current_thread() is self._worker
 
@@ -168,7 +163,7 @@ class SubmitQueue:
         run: Callable[[], T],
         start_request: Callable[[], Request | None],
         name: str,
-        origin: str,
+        origin: frames.Line | None,
         owner: object,
     ) -> Future[T]:
         with self._changed:
@@ -219,10 +214,14 @@ class SubmitQueue:
                 self._changed.wait_for(lambda: self._entries or self._closing)
                 if not self._entries:
                     return
+            keys = threading.get_ident(), self._engine.identity
+            frames.origins.update(dict.fromkeys(keys, self._entries[0].origin))
             try:
                 self._resolve(*self._entries[0][:3])
             except BaseException as error:  # from a callback
                 self._engine.fail(error)
+            for key in keys:
+                frames.origins.pop(key, None)
             with self._changed:
                 done = self._entries.popleft()
                 if not self._entries:

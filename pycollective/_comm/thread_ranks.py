@@ -13,6 +13,7 @@ from pycollective._bootstrap import job
 from pycollective._comm import lifecycle
 from pycollective._comm.group import Group
 from pycollective._core import Endpoint
+from pycollective._diagnostics import answering
 from pycollective._errors import Blame, MismatchError, root_cause
 
 T = TypeVar("T")
@@ -74,6 +75,8 @@ def run(
         )
         try:
             joined = job.join(endpoint, bootstrap, settings, threads)
+            joined = joined._replace(trace=parent.job.trace)
+            answering.take_part(joined)
             group = Group(joined, joined.identity, list(range(endpoint.size)))
             with lifecycle.opening(group):
                 groups.append(group)

@@ -110,14 +110,8 @@ class Callbacks(Protocol):
     def explain(self, fault: FaultRecord) -> Exception:
         """The exception to raise."""
 
-    def report_wait(
-        self,
-        peer: int,
-        number: int,
-        call: SignedCall | Refusal | None,
-        progress: list[tuple[int, int]],
-    ) -> None:
-        """Reports a long wait. `progress` counts the calls each rank has entered and completed."""
+    def report_wait(self) -> bool:
+        """Reports this thread's long wait; or returns False if another's report tells of it."""
 
 
 class PendingCalls(Protocol):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pycollective._bootstrap import cores, network
 from pycollective._bootstrap.launchers import Address
+from pycollective._launch import status_relay
 from pycollective._launch.remote import RemoteHost
 from pycollective._launch.supervisor import Supervisor
 from pycollective._version import VERSION
@@ -101,6 +102,7 @@ def start(
             supervisor.add_local_host().start(ranks, command, own, listener, stdin=True)
     if listener:
         listener.close()
+    status_relay.serve(supervisor.loop, list(remote.values()))
 
 
 def _await_handshake(supervisor: Supervisor, host: RemoteHost) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
+        self._listeners: set[socket.socket] = set()
 
     def add(
         self, source: IO[bytes] | socket.socket | None, callback: Callable[[bytes], None]
@@ -53,10 +54,22 @@ class EventLoop:
         assert source is not None
         self._selector.register(source, selectors.EVENT_READ, (source, callback))
 
+    def add_listener(
+        self, listener: socket.socket, callback: Callable[[socket.socket], None]
+    ) -> None:
+        """Passes each new connection to `callback`."""
+        listener.setblocking(False)
+        self._listeners.add(listener)
+        self._selector.register(listener, selectors.EVENT_READ, (listener, callback))
+
     def run(self, timeout: float) -> bool:
         ready = self._selector.select(timeout)
         for key, _ in ready:
             source, callback = key.data
+            if source in self._listeners:
+                with contextlib.suppress(OSError):
+                    callback(source.accept()[0])
+                continue
             try:
                 data = os.read(key.fd, 1 << 16)
             except ConnectionError:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pycollective._bootstrap import network
+from pycollective._diagnostics import finding
 from pycollective._launch.host import Event, EventHandler, EventLoop, LocalHost
 from pycollective._version import VERSION
 
@@ -49,6 +50,7 @@ class RemoteHost:
         self.name, self._ranks, self._on_event = name, ranks, on_event
         self.handshake: dict[str, Any] | None = None
         self.ended = False
+        self._surveys: list[Callable[[Any], None]] = []
         agent = [sys.executable, "-m", __name__, *(["listen"] if 0 in ranks else [])]
         options = [part for option in SSH_OPTIONS for part in ("-o", option)]
         self._ssh = subprocess.Popen(
@@ -67,6 +69,8 @@ class RemoteHost:
             self.handshake = json.loads(text)
         elif mark:
             rank, kind, data = json.loads(text)
+            if kind == "survey":
+                return self._surveys.pop(0)(data)
             self._on_event(Event(rank, kind, base64.b64decode(data)))
 
     def _end(self) -> None:
@@ -92,6 +96,11 @@ class RemoteHost:
     def send_line(self, rank: int, line: str) -> None:
         if rank in self._ranks:
             self._send({"tell": line, "rank": rank})
+
+    def survey(self, on_answers: Callable[[Any], None]) -> None:
+        """Has the agent ask what every rank of the job is doing. It answers None if it cannot."""
+        self._surveys.append(on_answers)
+        self._send({"survey": True})
 
     def check(self) -> None:
         pass
@@ -124,6 +133,11 @@ def agent(listens: bool) -> None:
         request = json.loads(line)
         if "signal" in request:
             return host.signal(request["signal"], request["ranks"])
+        if "survey" in request:
+            try:
+                return _write([None, "survey", finding.survey(os.getpid())])
+            except (finding.NoJobError, OSError):
+                return _write([None, "survey", None])
         if "tell" in request:
             return host.send_line(request["rank"], request["tell"])
         if not os.path.isdir(request["cwd"]):

@@ -24,6 +24,7 @@ def compile_schedule(schedule: Schedule) -> Plan:
         max(map(len, rounds), default=0),
         max((sum(1 + len(step.blocks) for step in steps) for steps in rounds), default=0),
         slice_bytes(schedule.blocks),
+        schedule.algorithm,
     )
 
 
@@ -32,6 +33,7 @@ def run_on_values(
 ) -> dict[int, Any]:
     """Runs a schedule on `held`, the values by block, and returns it updated. Every rank holds the
     same blocks, and the schedule's other blocks are left out. `combine` may change its operands."""
+    engine.use_algorithm(schedule.algorithm)
     for steps in schedule.rounds:
         moves = [(step, [block for block in step.blocks if block in held]) for step in steps]
         sends = [

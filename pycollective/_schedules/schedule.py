@@ -28,6 +28,7 @@ Rounds = list[list[Step]]
 class Schedule(NamedTuple):
     blocks: int
     rounds: Rounds
+    algorithm: str = ""  # its name, for a trace, once it has been chosen
 
 
 class Cost(NamedTuple):

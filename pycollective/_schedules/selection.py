@@ -129,11 +129,14 @@ class Selector(NamedTuple):
     ) -> Schedule:
         """The schedule for `nbytes` in all, by the named algorithm or else the cheapest."""
         if name in TABLE:
-            return TABLE[name][collective].schedule(self.rank, self.size, root)
+            schedule = TABLE[name][collective].schedule(self.rank, self.size, root)
+            return schedule._replace(algorithm=name)
         runs = all(team[-1] - team[0] == len(team) - 1 for team in self.teams)
         levels = self.teams and collective in two_level.COLLECTIVES and (runs or not in_order)
         parties = len(self.teams) if levels else self.size
-        best = TABLE[cheapest(self.transport, collective, parties, nbytes, in_order)[0]][collective]
-        if levels:
-            return two_level.schedule(collective, best, self.teams, self.rank, root)
-        return best.schedule(self.rank, self.size, root)
+        best = cheapest(self.transport, collective, parties, nbytes, in_order)[0]
+        if not levels:
+            return self.schedule(collective, best, root, nbytes)
+        across = TABLE[best][collective]
+        schedule = two_level.schedule(collective, across, self.teams, self.rank, root)
+        return schedule._replace(algorithm=f"two_level+{best}")

@@ -1,0 +1,290 @@
+#include "base/trace.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <math.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/time.h>
+
+#include "base/platform.h"
+#include "base/spawn.h"
+
+#define HEAD "{\"traceEvents\":[\n{\"ph\":\"M\",\"name\":\"pycollective\",\"pid\":0,\"args\":{\"version\":1}}"
+#define TAIL "\n]}\n"
+enum { BUFFER_BYTES = 128 << 10, EVENT_BYTES = 4096, TAIL_BYTES = sizeof TAIL - 1, FLUSH_MILLISECONDS = 20 };
+
+/* Whole events, each of which starts with a comma and a new line. It travels as its size and then its text. */
+typedef struct {
+    uint64_t size;
+    char text[BUFFER_BYTES + TAIL_BYTES];
+} chunk;
+
+struct pc_trace {
+    pc_trace_setup setup;
+    unsigned forks;
+    _Atomic bool finishing, finished;
+    pthread_mutex_t adding; /* guards `filling` */
+    chunk *filling;
+    pthread_mutex_t flushing; /* guards these two, and the descriptors of `setup` */
+    chunk *spare;
+    double flushed;
+    chunk chunks[3]; /* the last is for what the sources send */
+    double *heard;   /* from each source */
+    struct pollfd sources[];
+};
+
+static unsigned forks; /* a forked child has none of the threads, and leaves its parent's traces alone */
+static pthread_mutex_t appending = PTHREAD_MUTEX_INITIALIZER; /* a file's lock keeps out only other processes */
+static bool has_failed;
+
+/* The file. */
+
+static void lock_file(int fd, short type) {
+    struct flock first_byte = {.l_type = type, .l_whence = SEEK_SET, .l_len = 1};
+    while (fcntl(fd, F_SETLKW, &first_byte) && errno == EINTR) {}
+}
+
+static bool write_at(int fd, const char *data, size_t size, off_t offset) {
+    for (ssize_t done; size; data += done, size -= (size_t)done, offset += done)
+        if ((done = pwrite(fd, data, size, offset)) < 0) return false;
+    return true;
+}
+
+/* Where the next event goes, or -1. A rank that was killed as it wrote may have left half of one. */
+static off_t find_end(int fd) {
+    struct stat status;
+    char last[EVENT_BYTES];
+    if (fstat(fd, &status)) return -1;
+    if (!status.st_size) return write_at(fd, HEAD TAIL, sizeof HEAD TAIL - 1, 0) ? (off_t)sizeof HEAD - 1 : -1;
+    off_t start = status.st_size > EVENT_BYTES ? status.st_size - EVENT_BYTES : 0;
+    ssize_t size = pread(fd, last, sizeof last, start);
+    if (size < TAIL_BYTES) return -1;
+    if (!memcmp(last + size - TAIL_BYTES, TAIL, TAIL_BYTES)) return start + size - TAIL_BYTES;
+    for (ssize_t at = size - 2; at > 0; at--)
+        if (!memcmp(last + at - 1, "},\n", 3)) return ftruncate(fd, start + at) ? -1 : start + at;
+    errno = EINVAL;
+    return -1;
+}
+
+static void append(int fd, const char *path, chunk *events) {
+    pthread_mutex_lock(&appending);
+    if (events->size && !has_failed) {
+        lock_file(fd, F_WRLCK);
+        memcpy(events->text + events->size, TAIL, TAIL_BYTES);
+        off_t end = find_end(fd);
+        if ((has_failed = end < 0 || !write_at(fd, events->text, events->size + TAIL_BYTES, end))) {
+            dprintf(STDERR_FILENO, "pycollective: the trace ends here, as %s cannot be written: %s\n", path,
+                    strerror(errno));
+            if (end >= 0 && !ftruncate(fd, end + TAIL_BYTES)) write_at(fd, TAIL, TAIL_BYTES, end);
+        }
+        lock_file(fd, F_UNLCK);
+    }
+    pthread_mutex_unlock(&appending);
+}
+
+/* Between hosts. */
+
+static bool transfer(int fd, void *data, size_t size, bool sending) {
+    for (char *at = data, *end = at + size; at < end;) {
+        size_t left = (size_t)(end - at);
+        ssize_t done = sending ? send(fd, at, left, MSG_NOSIGNAL) : recv(fd, at, left, 0);
+        if (done > 0) at += done;
+        else if (!done || errno != EINTR) return false;
+    }
+    return true;
+}
+
+static void hang_up(int *fd) {
+    shutdown(*fd, SHUT_RDWR); /* a forked child may hold it too */
+    close(*fd);
+    *fd = -1;
+}
+
+/* An empty chunk tells rank 0 that we are alive. Rank 0 never writes, so a readable socket means that it has gone. */
+static void deliver(pc_trace *trace, chunk *events) {
+    pc_trace_setup *setup = &trace->setup;
+    if (!events->size && pc_now() < trace->flushed + setup->timeout / 4) return;
+    trace->flushed = pc_now();
+    if (setup->collector >= 0) {
+        bool gone = poll(&(struct pollfd){setup->collector, POLLIN, 0}, 1, 0) > 0;
+        if (!gone && transfer(setup->collector, events, sizeof events->size + events->size, true)) return;
+        hang_up(&setup->collector);
+    }
+    if (setup->file < 0 && events->size) setup->file = open(setup->path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    append(setup->file, setup->path, events);
+}
+
+void pc_trace_flush(pc_trace *trace) {
+    if (trace->forks != forks) return;
+    pthread_mutex_lock(&trace->flushing);
+    pthread_mutex_lock(&trace->adding);
+    chunk *events = trace->filling;
+    trace->filling = trace->spare;
+    pthread_mutex_unlock(&trace->adding);
+    deliver(trace, events);
+    events->size = 0;
+    trace->spare = events;
+    pthread_mutex_unlock(&trace->flushing);
+}
+
+/* Appends a chunk from each source that has one. Returns how many sources are left. */
+static int collect(pc_trace *trace) {
+    chunk *events = &trace->chunks[2];
+    int left = 0;
+    poll(trace->sources, (nfds_t)trace->setup.source_count, FLUSH_MILLISECONDS);
+    double now = pc_now();
+    for (int i = 0; i < trace->setup.source_count; i++) {
+        struct pollfd *source = &trace->sources[i];
+        if (source->fd < 0) continue;
+        if (source->revents && transfer(source->fd, &events->size, sizeof events->size, false) &&
+            events->size <= BUFFER_BYTES && transfer(source->fd, events->text, events->size, false)) {
+            append(trace->setup.file, trace->setup.path, events);
+            trace->heard[i] = now;
+        } else if (source->revents || now > trace->heard[i] + trace->setup.timeout) {
+            hang_up(&source->fd);
+        }
+        left += source->fd >= 0;
+    }
+    return left;
+}
+
+static void *serve(void *argument) {
+    pc_trace *trace = argument;
+    while (collect(trace) || !trace->finishing) pc_trace_flush(trace);
+    trace->finished = true;
+    return NULL;
+}
+
+/* Events, formatted by hand: snprintf would take longer than a short call does. */
+
+static char *put(char *at, const char *text) { return stpcpy(at, text); }
+
+static char *put_integer(char *at, uint64_t value) {
+    char digits[40], *first = digits + 20;
+    do *--first = (char)('0' + value % 10);
+    while (value /= 10);
+    memcpy(at, first, 20);
+    return at + (digits + 20 - first);
+}
+
+static char *put_microseconds(char *at, double seconds) {
+    uint64_t nanoseconds = seconds > 0 ? (uint64_t)(seconds * 1e9) : 0;
+    char *point = put_integer(at, nanoseconds / 1000);
+    at = put_integer(point, 1000 + nanoseconds % 1000);
+    *point = '.';
+    return at;
+}
+
+/* The thread that opens the trace gets the lowest. */
+static unsigned thread_number(void) {
+    static _Atomic unsigned threads;
+    static _Thread_local unsigned number;
+    return number ? number : (number = ++threads);
+}
+
+static char *begin_event(pc_trace *trace) {
+    pthread_mutex_lock(&trace->adding);
+    if (trace->filling->size + EVENT_BYTES <= BUFFER_BYTES) return put(trace->filling->text + trace->filling->size, ",\n");
+    pthread_mutex_unlock(&trace->adding);
+    return NULL;
+}
+
+static bool end_event(pc_trace *trace, const char *end) {
+    trace->filling->size = (size_t)(end - trace->filling->text);
+    pthread_mutex_unlock(&trace->adding);
+    return true;
+}
+
+bool pc_trace_add_json(pc_trace *trace, const char *object) {
+    if (trace->forks != forks) return true;
+    char *at = begin_event(trace);
+    return at && end_event(trace, put(at, object));
+}
+
+bool pc_trace_add(pc_trace *trace, const pc_event *event) {
+    if (trace->forks != forks) return true;
+    char *at = begin_event(trace);
+    if (!at) return false;
+    at = put(put(at, "{\"ph\":\"X\",\"name\":\""), event->name);
+    at = put_integer(put(at, "\",\"pid\":"), (uint64_t)trace->setup.rank);
+    at = put_integer(put(at, ",\"tid\":"), thread_number());
+    at = put_microseconds(put(at, ",\"ts\":"), event->start + trace->setup.offset);
+    at = put_microseconds(put(at, ",\"dur\":"), event->end - event->start);
+    at = put(put(at, ",\"args\":{\"where\":\""), event->where);
+    at = put(put(at, "\",\"algorithm\":\""), event->algorithm);
+    if (event->error) at = put(put(at, "\",\"error\":\""), event->error);
+    at = put_integer(put(at, "\",\"bytes\":"), event->bytes);
+    at = put_microseconds(put(at, ",\"waited_us\":"), fmin(event->waited, event->end - event->start));
+    at = put_integer(put(at, ",\"comm\":"), event->communicator);
+    if (event->call) at = put_integer(put(at, ",\"call\":"), event->call);
+    if (event->peer >= 0) at = put_integer(put(at, ",\"peer\":"), (uint64_t)event->peer);
+    return end_event(trace, put(at, "}}"));
+}
+
+/* Opening and closing. */
+
+static void count_fork(void) {
+    forks++;
+    appending = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+}
+
+static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+
+static void limit_waits(int fd, double seconds) {
+    struct timeval limit = {.tv_sec = (time_t)ceil(seconds)};
+    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+}
+
+pc_trace *pc_trace_open(const pc_trace_setup *setup) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    thread_number();
+    size_t count = (size_t)setup->source_count;
+    pc_trace *trace =
+        calloc(1, sizeof *trace + count * (sizeof(struct pollfd) + sizeof(double)) + strlen(setup->path) + 1);
+    if (!trace) return NULL;
+    trace->setup = *setup;
+    trace->heard = (double *)(trace->sources + count);
+    trace->setup.path = strcpy((char *)(trace->heard + count), setup->path);
+    trace->forks = forks;
+    trace->filling = &trace->chunks[0];
+    trace->spare = &trace->chunks[1];
+    pthread_mutex_init(&trace->adding, NULL);
+    pthread_mutex_init(&trace->flushing, NULL);
+    if (setup->collector >= 0) limit_waits(setup->collector, setup->timeout);
+    for (size_t i = 0; i < count; i++) {
+        limit_waits(setup->sources[i], setup->timeout);
+        trace->sources[i] = (struct pollfd){setup->sources[i], POLLIN, 0};
+        trace->heard[i] = pc_now();
+    }
+    pthread_t thread;
+    int error = pc_spawn(&thread, serve, trace);
+    if (!error) {
+        pthread_detach(thread);
+        return trace;
+    }
+    free(trace);
+    errno = error;
+    return NULL;
+}
+
+bool pc_trace_finish(pc_trace *trace, double seconds) {
+    if (trace->forks != forks) return true;
+    pc_trace_flush(trace);
+    pthread_mutex_lock(&trace->flushing);
+    if (trace->setup.collector >= 0) hang_up(&trace->setup.collector);
+    pthread_mutex_unlock(&trace->flushing);
+    trace->finishing = true;
+    for (double deadline = pc_now() + seconds; !trace->finished && pc_now() < deadline;) pc_nap(1e-3);
+    return trace->finished;
+}
+
+void pc_trace_free(pc_trace *trace) {
+    if (trace->finished) free(trace);
+}

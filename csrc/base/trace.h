@@ -1,0 +1,44 @@
+/* Writes a trace: one JSON file for all ranks, in the Trace Event format.
+ *
+ * Events collect as text in a buffer of fixed size. A thread empties that every 20 ms, and so does a caller who
+ * finds it full. The ranks of one host append to the file under a lock, and close its brackets each time, so it is
+ * whole whenever a job ends. A rank of another host sends its text to rank 0, whose thread appends it. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct pc_trace pc_trace;
+
+/* One call. Its strings need no escapes, and have under 2,000 bytes together. Times are seconds of pc_now. */
+typedef struct {
+    const char *name, *where, *algorithm;
+    const char *error; /* the class of the exception that it raised, or NULL */
+    double start, end, waited;
+    uint64_t bytes, communicator;
+    uint64_t call; /* a collective's number, or 0 */
+    int peer;      /* a message's other rank, or -1 */
+} pc_event;
+
+typedef struct {
+    int rank;
+    double offset;  /* from this host's clock to rank 0's */
+    double timeout; /* after which a silent socket is given up */
+    int file;       /* stays open; -1 on another host, which opens `path` only if it loses `collector` */
+    const char *path;
+    int collector;      /* a blocking socket to rank 0, or -1 */
+    const int *sources; /* on rank 0, the other ends of those */
+    int source_count;
+} pc_trace_setup;
+
+/* Takes over the sockets. On failure, returns NULL and sets errno. */
+pc_trace *pc_trace_open(const pc_trace_setup *setup);
+
+/* Each returns false if the buffer is full: then flush, and call it again. */
+bool pc_trace_add(pc_trace *trace, const pc_event *event);
+bool pc_trace_add_json(pc_trace *trace, const char *object);
+void pc_trace_flush(pc_trace *trace);
+
+/* Ends this rank's events, and waits up to `seconds` for the sources to end theirs. Returns whether they have. */
+bool pc_trace_finish(pc_trace *trace, double seconds);
+void pc_trace_free(pc_trace *trace); /* does nothing unless it has finished */

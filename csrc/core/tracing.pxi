@@ -1,0 +1,178 @@
+# Records calls in a trace (base/trace.h). A communicator that is traced has its methods wrapped by `traced`, so one
+# that is not pays nothing. A call that goes through no method puts `start_span` and `end_span` round itself.
+
+cdef extern from "base/trace.h" nogil:
+    ctypedef struct pc_trace
+    ctypedef struct pc_event:
+        const char *name
+        const char *where
+        const char *algorithm
+        const char *error
+        double start, end, waited
+        uint64_t bytes, communicator, call
+        int peer
+    ctypedef struct pc_trace_setup:
+        int rank
+        double offset, timeout
+        int file
+        const char *path
+        int collector
+        const int *sources
+        int source_count
+    pc_trace *pc_trace_open(const pc_trace_setup *setup)
+    bint pc_trace_add(pc_trace *trace, const pc_event *event)
+    bint pc_trace_add_json(pc_trace *trace, const char *text)
+    void pc_trace_flush(pc_trace *trace)
+    bint pc_trace_finish(pc_trace *trace, double seconds)
+    void pc_trace_free(pc_trace *trace)
+
+FOR_TRACE = PC_FOR_TRACE
+cdef list COLLECTIVE_NAMES = [name.encode() for name in _codes.COLLECTIVES]
+
+
+def now():
+    """The clock of a trace."""
+    return pc_now()
+
+
+@cython.final
+cdef class Trace:
+    cdef pc_trace *trace
+    cdef readonly int rank
+
+    def __cinit__(self, int rank, double offset, double timeout, int file, bytes path not None, int collector,
+                  list sources not None):
+        cdef int[::1] descriptors = np.array([*sources, -1], np.intc)
+        cdef pc_trace_setup setup = pc_trace_setup(rank, offset, timeout, file, path, collector, &descriptors[0],
+                                                   len(sources))
+        self.rank, self.trace = rank, pc_trace_open(&setup)
+        if not self.trace:
+            raise_errno(errno)
+
+    def __dealloc__(self):
+        if self.trace:
+            pc_trace_free(self.trace)
+
+    def add(self, bytes event not None):
+        while not pc_trace_add_json(self.trace, event):
+            self.flush()
+
+    cpdef void flush(self) noexcept:
+        with nogil:
+            pc_trace_flush(self.trace)
+
+    def finish(self, double seconds):
+        cdef bint finished
+        with nogil:
+            finished = pc_trace_finish(self.trace, seconds)
+        return finished
+
+
+cdef int record(Engine e, pc_event *event, error) except -1:
+    """Adds an event, given its name, times, bytes, algorithm, call and peer."""
+    cdef Trace trace = e.trace
+    cdef bytes where = b"", kind
+    if trace is None:  # it was closed meanwhile
+        return 0
+    line = nearest_line(PyEval_GetFrame(), None)
+    if line is not None:
+        where = (<tuple>line)[3]
+    event.where, event.communicator, event.error = where, e.trace_id, NULL
+    if error is not None:
+        kind = _frames.escape(type(error).__name__)
+        event.error = kind
+    while not pc_trace_add(trace.trace, event):
+        trace.flush()
+    return 0
+
+
+# Between the two ends of a span, the event holds the engine's totals at its start.
+
+cdef inline void read_totals(Engine e, pc_event *event, bint collective) noexcept:
+    if collective:
+        event.waited, event.bytes = e.waiter.waited, e.waiter.bytes_sent + e.waiter.bytes_received
+    else:
+        event.waited, event.bytes = e.other_waited, e.other_bytes_sent + e.other_bytes_received
+
+
+cdef inline void start_span(Engine e, pc_event *event, const char *name, bint collective=True) noexcept:
+    read_totals(e, event, collective)
+    if collective:
+        e.algorithm = NULL
+    event.name, event.call, event.peer, event.start = name, collective, -1, pc_now()
+
+
+cdef int end_span(Engine e, pc_event *event, Py_ssize_t size, error) except -1:
+    """`size` is that of the call's value, or -1 to count what was sent and received."""
+    cdef pc_event totals
+    event.end = pc_now()
+    read_totals(e, &totals, event.call)
+    event.waited, event.bytes = totals.waited - event.waited, totals.bytes - event.bytes if size < 0 else size
+    event.algorithm = "direct"
+    if event.call:
+        event.call = e.waiter.call
+        if e.algorithm:
+            event.algorithm = e.algorithm
+        elif e.slots:
+            event.algorithm = "shared_memory"
+    return record(e, event, error)
+
+
+cdef int record_request(Engine e, const pc_request *request, Plan plan, x) except -1:
+    """Adds the event of a submitted call that the worker has run."""
+    cdef pc_event event
+    event.name, event.algorithm = <bytes>COLLECTIVE_NAMES[request.task.collective], "shared_memory"
+    if plan is not None:
+        event.algorithm = plan.algorithm
+    event.start, event.end, event.waited = request.started, request.ended, request.waited
+    event.bytes, event.call, event.peer = size_of(x), request.call, -1
+    return record(e, &event, None)
+
+
+cdef inline Py_ssize_t value_size(x) noexcept:
+    """The bytes of an array, a number or a tuple of those; else -1."""
+    cdef Py_ssize_t total = 0, size
+    if type(x) is ndarray:
+        return size_of(x)
+    if type(x) is not tuple:
+        return 8 if type(x) is float or type(x) is int else -1
+    for item in <tuple>x:
+        size = -1 if type(item) is tuple else value_size(item)
+        if size < 0:
+            return -1
+        total += size
+    return total
+
+
+cdef inline object argument(tuple args, dict kwargs, int position, name):
+    return args[position] if 0 < position < len(args) else kwargs.get(name)
+
+
+def traced(method, bint collective, int value_at, int peer_at, peer_name):
+    """Wraps a communicator's method, given the positions of `x` and of the other rank among its arguments.
+
+    A position of 0 stands for the result.
+    """
+    cdef bytes name = method.__name__.encode()
+
+    def call(*args, **kwargs):
+        cdef Engine e = (<BaseCommunicator?>args[0])._engine
+        cdef pc_event event
+        if collective and e.submit_queue is not None:
+            e.catch_up()  # that time belongs to the submitted calls
+        start_span(e, &event, name, collective)
+        try:
+            result = method(*args, **kwargs)
+        except BaseException as error:
+            end_span(e, &event, -1, error)
+            raise
+        value = argument(args, kwargs, value_at, "x") if value_at else result
+        if not collective:
+            peer = argument(args, kwargs, peer_at, peer_name) if peer_at else result
+            if not peer_at and isinstance(peer, tuple):
+                value, peer = peer[0], peer[1]
+            event.peer = -1 if peer is None else peer
+        end_span(e, &event, value_size(value), None)
+        return result
+
+    return call
