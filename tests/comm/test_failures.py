@@ -262,9 +262,11 @@ def test_one_report_of_a_long_wait(tmp_path):
         assert time.process_time() - start < 1, "it waited by spinning"
     """
     path = script(tmp_path, program)
-    assert run([*launcher("run", 3), path], {"PYCOLLECTIVE_REPORT_AFTER": "1"}).stderr == (
+    done = run([*launcher("run", 3), path], {"PYCOLLECTIVE_REPORT_AFTER": "1"})
+    assert re.sub(r"pid \d+ on \S+\)", "pid)", done.stderr) == (
         "pycollective: after 1 s, ranks 0 and 1 are still waiting in allreduce(float64[3], "
         f"op='sum'), call 1, for rank 2. Rank 0 is at {path}, line 8.\n"
+        f"  Rank 2 (pid) waits for nobody. It is running at {path}, line 6.\n"
     )
 
 

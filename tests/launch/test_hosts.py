@@ -255,6 +255,17 @@ def test_ssh_beside_this_host_with_a_failure(over_ssh, machines, tmp_path):
     assert done.returncode == 7 and done.stderr.endswith("rank 1 exited with status 7.\n")
 
 
+@pytest.mark.heavy
+def test_status_at_a_launcher_that_has_no_rank(over_ssh, machines, tmp_path):
+    path = script(tmp_path, "comm = pc.init(); print(); comm.recv(1 - comm.rank)")
+    with started([*over_ssh, "--hosts", ",".join(m.address for m in machines[1:]), path]) as job:
+        assert job.stdout.readline() and job.stdout.readline()
+        time.sleep(0.2)
+        text = run([*machines[0].prefix, *CLI, "status", job.pid]).stdout
+        assert text.count(f"{path.name}:4") == 2 and "looks like a deadlock" in text
+        job.terminate()
+
+
 def test_our_launcher_is_a_witness(over_ssh, machines, tmp_path):
     command = [*over_ssh, "--hosts", ",".join(m.address for m in machines[1:]), "--prefix"]
     with started([*command, script(tmp_path, GO_ON)]) as job:
