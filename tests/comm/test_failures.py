@@ -1,6 +1,7 @@
 """Ranks that raise, die, stall or are interrupted, as real processes."""
 
 import os
+import re
 import signal
 import time
 
