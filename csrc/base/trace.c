@@ -180,10 +180,9 @@ static char *put_microseconds(char *at, double seconds) {
     return at;
 }
 
-/* The thread that opens the trace gets the lowest. */
-static unsigned thread_number(void) {
-    static _Atomic unsigned threads;
-    static _Thread_local unsigned number;
+int pc_trace_thread(void) {
+    static _Atomic int threads;
+    static _Thread_local int number;
     return number ? number : (number = ++threads);
 }
 
@@ -212,7 +211,7 @@ bool pc_trace_add(pc_trace *trace, const pc_event *event) {
     if (!at) return false;
     at = put(put(at, "{\"ph\":\"X\",\"name\":\""), event->name);
     at = put_integer(put(at, "\",\"pid\":"), (uint64_t)trace->setup.rank);
-    at = put_integer(put(at, ",\"tid\":"), thread_number());
+    at = put_integer(put(at, ",\"tid\":"), (uint64_t)(event->thread ? event->thread : pc_trace_thread()));
     at = put_microseconds(put(at, ",\"ts\":"), event->start + trace->setup.offset);
     at = put_microseconds(put(at, ",\"dur\":"), event->end - event->start);
     at = put(put(at, ",\"args\":{\"where\":\""), event->where);
@@ -244,7 +243,7 @@ static void limit_waits(int fd, double seconds) {
 pc_trace *pc_trace_open(const pc_trace_setup *setup) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    thread_number();
+    pc_trace_thread();
     size_t count = (size_t)setup->source_count;
     pc_trace *trace =
         calloc(1, sizeof *trace + count * (sizeof(struct pollfd) + sizeof(double)) + strlen(setup->path) + 1);

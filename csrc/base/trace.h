@@ -18,7 +18,11 @@ typedef struct {
     uint64_t bytes, communicator;
     uint64_t call; /* a collective's number, or 0 */
     int peer;      /* a message's other rank, or -1 */
+    int thread;    /* from pc_trace_thread, or 0 for this one */
 } pc_event;
+
+/* This thread's number. The one that opens the first trace gets the lowest. */
+int pc_trace_thread(void);
 
 typedef struct {
     int rank;

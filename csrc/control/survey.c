@@ -1,7 +1,6 @@
 #include "control/survey.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -72,16 +71,16 @@ __attribute__((format(printf, 1, 2))) static void print(const char *format, ...)
     va_end(arguments);
 }
 
-static int64_t microseconds(double seconds) { return (int64_t)(fmin(seconds, 1e12) * 1e6); }
+static int64_t microseconds(double seconds) { return (int64_t)(seconds * 1e6); }
 
 static void print_sleeper(const pc_sleeper *s, int job_peer) {
     print("{\"thread\":%" PRIu64 ",\"name\":\"%s\",\"number\":%" PRIu64 ",\"peer\":%d,\"job_peer\":%d,",
           (uint64_t)(uintptr_t)s->thread, s->name, s->call, s->peer, job_peer);
+    if (s->sending) print("\"sending\":true,");
     if (s->has_tag) print("\"tag\":%" PRIu64 ",", s->tag);
-    print("\"age\":%" PRId64 ",\"earlier\":%" PRId64 ",\"began\":%" PRId64 ",\"report_after\":%" PRId64 ",",
-          microseconds(pc_now() - s->since), microseconds(s->earlier), microseconds(s->began),
-          microseconds(s->report_after));
-    print("\"silent\":%d,\"signature\":\"", s->silent);
+    if (!s->silent && s->report_after < 1e9) print("\"report_after\":%" PRId64 ",", microseconds(s->report_after));
+    print("\"age\":%" PRId64 ",\"earlier\":%" PRId64 ",\"began\":%" PRId64 ",\"signature\":\"",
+          microseconds(pc_now() - s->since), microseconds(s->earlier), microseconds(s->began));
     for (size_t i = 0; s->call && i < offsetof(pc_signature, bytes) + s->signature.size; i++)
         print("%02x", ((const uint8_t *)&s->signature)[i]);
     print("\"}");

@@ -14,7 +14,7 @@
 /* A fault often belongs to a later call than ours, which may still finish. */
 #define FINISHING_SECONDS 0.1
 
-bool pc_yield(pc_waiter *w, bool briefly) {
+static double start_clock(pc_waiter *w) {
     double now = pc_now();
     if (w->polls == w->spins + 1) {
         w->since = w->next_idle = now;
@@ -23,6 +23,16 @@ bool pc_yield(pc_waiter *w, bool briefly) {
         w->reported = false;
     }
     w->polls = w->spins + 1; /* so that it cannot wrap */
+    return now;
+}
+
+void pc_start_sleeping(pc_waiter *w) {
+    w->polls = (unsigned)pc_max(w->polls, w->spins) + 1;
+    start_clock(w);
+}
+
+bool pc_yield(pc_waiter *w, bool briefly) {
+    double now = start_clock(w);
     if (w->never_sleeps) return false;
     if (now - w->since > (briefly ? BRIEF_YIELD_SECONDS : YIELD_SECONDS)) return false;
     sched_yield();
@@ -49,17 +59,17 @@ static pc_sleeper *new_sleeper(const pc_waiter *w, double waited) {
     if (!s) return NULL;
     clock_gettime(CLOCK_REALTIME, &wall);
     *s = (pc_sleeper){.thread = pthread_self(), .call = w->call, .tag = w->tag, .has_tag = w->has_tag,
-                      .since = w->since, .report_after = w->report_after, .earlier = w->call_waited,
-                      .began = (double)wall.tv_sec + 1e-9 * (double)wall.tv_nsec - waited};
+                      .sending = w->sending, .since = w->since, .report_after = w->report_after,
+                      .earlier = w->call_waited, .began = (double)wall.tv_sec + 1e-9 * (double)wall.tv_nsec - waited};
     if (w->call) s->signature = *pc_monitor_record(w->monitor, w->call);
-    else snprintf(s->name, sizeof s->name, "%s", w->name ? w->name : "recv");
+    else snprintf(s->name, sizeof s->name, "%s", w->name);
     return s;
 }
 
 int pc_wait_announce(pc_waiter *w, int peer) {
     double waited = pc_now() - w->since;
     pc_sleeper *s = w->sleeper;
-    if (s ? s->peer != peer : waited > YIELD_SECONDS && (s = new_sleeper(w, waited))) {
+    if (s ? s->peer != peer : (w->call || w->name) && (s = new_sleeper(w, waited))) {
         pthread_mutex_lock(&pc_lock);
         s->peer = peer;
         if (!w->sleeper) {
@@ -89,14 +99,15 @@ void pc_wait_withdraw(pc_waiter *w) {
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count) {
     double now = pc_now(), waited = now - w->since;
     bool stop = false;
-    if (waited > FIRST_PROBE_SECONDS) check_peers(w, peers, peer_count, now);
+    /* The matcher checks the peers of messages itself. */
+    if (w->call && waited > FIRST_PROBE_SECONDS) check_peers(w, peers, peer_count, now);
     if (w->call_waited + waited > w->timeout && !pc_monitor_failed(w->monitor))
         pc_monitor_time_out(w->monitor, w->call, peers[0]);
     if (w->idle && (w->idles_often || now > w->next_idle + IDLE_SECONDS)) {
         w->next_idle = now;
         stop = w->idle();
     }
-    stop = stop || pc_wait_announce(w, peers[0]);
+    if (!stop && waited > YIELD_SECONDS) stop = pc_wait_announce(w, w->any_peer ? -1 : peers[0]);
     if (stop || (waited > FINISHING_SECONDS && pc_monitor_failed(w->monitor))) {
         pc_wait_end(w);
         return -1;

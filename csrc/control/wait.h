@@ -28,9 +28,9 @@ typedef struct pc_waiter {
      * called, and cleared, once a wait has lasted about a microsecond. */
     void (*release_gil)(struct pc_waiter *w);
     void *thread_state;
-    /* For surveys, what waits if it is no collective: a method's name, and the tag that it asks for. */
-    const char *name;
-    bool has_tag;
+    /* What surveys show of a wait that is no collective's. They leave out one that has no name. */
+    const char *name; /* of the method */
+    bool sending, any_peer, has_tag;
     uint64_t tag;
 
     double call_waited; /* seconds, in this call */
@@ -61,12 +61,17 @@ static inline void pc_wait_for_call(pc_waiter *w, pc_signature *signature) {
 /* Yields the core. Returns false instead once it is time to sleep. */
 bool pc_yield(pc_waiter *w, bool briefly);
 
+/* For a wait that sleeps at once, in place of pc_spin. */
+void pc_start_sleeping(pc_waiter *w);
+
+static inline void pc_release_gil(pc_waiter *w) {
+    w->release_gil(w);
+    w->release_gil = NULL;
+}
+
 /* Spins once, or yields. Returns false once it is time to sleep. */
 static inline bool pc_spin(pc_waiter *w) {
-    if (w->release_gil && w->polls >= pc_min(w->spins, 48)) {
-        w->release_gil(w);
-        w->release_gil = NULL;
-    }
+    if (w->release_gil && w->polls >= pc_min(w->spins, 48)) pc_release_gil(w);
     if (++w->polls > w->spins) return pc_yield(w, w->in_background);
     pc_relax();
     return true;

@@ -80,7 +80,7 @@ cdef object nearest_line(PyFrameObject *frame, thread):
     return origins.get(threading.get_ident() if thread is None else thread) or line
 
 
-def users_line():
+cpdef object users_line():
     return nearest_line(PyEval_GetFrame(), None)
 
 
@@ -149,10 +149,9 @@ cdef class Wait:
     cdef pc_waiter waiter
     cdef bytes name
 
-    def __cinit__(self, Engine engine not None, str name not None, tag=None):
+    def __cinit__(self, Engine engine not None, str name not None):
         self.engine, self.name = engine, name.encode()
         self.waiter.monitor, self.waiter.since, self.waiter.name = engine.monitor, pc_now(), self.name
-        self.waiter.has_tag, self.waiter.tag = tag is not None, tag or 0
         self.waiter.report, self.waiter.context = report_wait, <void *>engine
         self.waiter.report_after = engine.waiter.report_after
 

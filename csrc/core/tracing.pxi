@@ -10,7 +10,8 @@ cdef extern from "base/trace.h" nogil:
         const char *error
         double start, end, waited
         uint64_t bytes, communicator, call
-        int peer
+        int peer, thread
+    int pc_trace_thread()
     ctypedef struct pc_trace_setup:
         int rank
         double offset, timeout
@@ -68,13 +69,12 @@ cdef class Trace:
         return finished
 
 
-cdef int record(Engine e, pc_event *event, error) except -1:
-    """Adds an event, given its name, times, bytes, algorithm, call and peer."""
+cdef int record(Engine e, pc_event *event, line, error) except -1:
+    """Adds an event, once it has all but its place, its communicator and its error."""
     cdef Trace trace = e.trace
     cdef bytes where = b"", kind
     if trace is None:  # it was closed meanwhile
         return 0
-    line = nearest_line(PyEval_GetFrame(), None)
     if line is not None:
         where = (<tuple>line)[3]
     event.where, event.communicator, event.error = where, e.trace_id, NULL
@@ -99,7 +99,7 @@ cdef inline void start_span(Engine e, pc_event *event, const char *name, bint co
     read_totals(e, event, collective)
     if collective:
         e.algorithm = NULL
-    event.name, event.call, event.peer, event.start = name, collective, -1, pc_now()
+    event.name, event.call, event.peer, event.thread, event.start = name, collective, -1, 0, pc_now()
 
 
 cdef int end_span(Engine e, pc_event *event, Py_ssize_t size, error) except -1:
@@ -115,7 +115,7 @@ cdef int end_span(Engine e, pc_event *event, Py_ssize_t size, error) except -1:
             event.algorithm = e.algorithm
         elif e.slots:
             event.algorithm = "shared_memory"
-    return record(e, event, error)
+    return record(e, event, users_line(), error)
 
 
 cdef int record_request(Engine e, const pc_request *request, Plan plan, x) except -1:
@@ -125,8 +125,31 @@ cdef int record_request(Engine e, const pc_request *request, Plan plan, x) excep
     if plan is not None:
         event.algorithm = plan.algorithm
     event.start, event.end, event.waited = request.started, request.ended, request.waited
-    event.bytes, event.call, event.peer = size_of(x), request.call, -1
-    return record(e, &event, None)
+    event.bytes, event.call, event.peer, event.thread = size_of(x), request.call, -1, 0
+    return record(e, &event, users_line(), None)
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Posting:
+    """The event of an isend or an irecv, until the request has ended."""
+
+    cdef pc_event event
+    cdef object line
+
+    cdef int record(self, Engine e, pc_transfer *t, error) except -1:
+        self.event.bytes, self.event.peer = header_of(t).size if t.state == PC_DELIVERED else 0, t.peer
+        return record(e, &self.event, self.line, error)
+
+
+cdef int end_posting(Engine e, pc_event *event, MessageRequest request) except -1:
+    cdef Posting posting = Posting.__new__(Posting)
+    event.end, event.waited, event.algorithm, event.thread = pc_now(), 0, "direct", pc_trace_thread()
+    posting.event, posting.line = event[0], users_line()
+    if request.stage == FINISHED:
+        return posting.record(e, &request.transfer, request.error)
+    request.posting = posting
+    return 0
 
 
 cdef inline Py_ssize_t value_size(x) noexcept:
@@ -145,15 +168,18 @@ cdef inline Py_ssize_t value_size(x) noexcept:
 
 
 cdef inline object argument(tuple args, dict kwargs, int position, name):
-    return args[position] if 0 < position < len(args) else kwargs.get(name)
+    return args[position] if position < len(args) else kwargs.get(name)
 
 
-def traced(method, bint collective, int value_at, int peer_at, peer_name):
-    """Wraps a communicator's method, given the positions of `x` and of the other rank among its arguments.
+def traced(method, bint collective, value_name, peer_name):
+    """Wraps a communicator's method, given the names of the arguments that are its value and the other rank.
 
-    A position of 0 stands for the result.
+    None stands for the result.
     """
     cdef bytes name = method.__name__.encode()
+    parameters = method.__code__.co_varnames
+    cdef int value_at = parameters.index(value_name) if value_name else 0
+    cdef int peer_at = parameters.index(peer_name) if peer_name else 0
 
     def call(*args, **kwargs):
         cdef Engine e = (<BaseCommunicator?>args[0])._engine
@@ -166,11 +192,14 @@ def traced(method, bint collective, int value_at, int peer_at, peer_name):
         except BaseException as error:
             end_span(e, &event, -1, error)
             raise
-        value = argument(args, kwargs, value_at, "x") if value_at else result
+        if not collective and isinstance(result, MessageRequest):
+            end_posting(e, &event, result)
+            return result
+        value = argument(args, kwargs, value_at, value_name) if value_at else result
         if not collective:
             peer = argument(args, kwargs, peer_at, peer_name) if peer_at else result
-            if not peer_at and isinstance(peer, tuple):
-                value, peer = peer[0], peer[1]
+            if not peer_at:  # recv_any gives a Message, and probe only a rank
+                value, peer = result[:2] if isinstance(result, tuple) else (None, result)
             event.peer = -1 if peer is None else peer
         end_span(e, &event, value_size(value), None)
         return result

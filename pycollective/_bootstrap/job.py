@@ -11,6 +11,7 @@ from pycollective._bootstrap.bootstrap import Alone, Bootstrap
 from pycollective._bootstrap.settings import Settings
 from pycollective._core import Endpoint, Trace, interfaces
 from pycollective._errors import MismatchError
+from pycollective._transports import mpi
 from pycollective._version import VERSION
 
 SPINS = 400  # polls before a wait first yields its core: about 10 µs
@@ -29,6 +30,7 @@ class Job(NamedTuple):
     beat: float  # seconds between heartbeats
     addresses: list[str]  # this host's, if there are others
     lost: set[int]  # the ranks that a shrink() here has gone on without
+    mpi_allows_threads: bool  # on every rank. Otherwise messages, which need a thread, go by TCP
     processes: list[tuple[str, int]]  # by rank, its host's name and its pid
     listener: bytes  # the name of this rank's Unix socket, if it has one
     trace_path: str  # as rank 0 has it
@@ -60,6 +62,7 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         "nonce": secrets.randbits(64),
         "silence": settings.silence_timeout,
         "cores": cores.affinity(),
+        "mpi_allows_threads": mpi.is_thread_safe(),
         "interface": network.chosen_interface(),
         "process": [socket.gethostname(), os.getpid()],
         "trace": b"" if endpoint.rank else os.fsencode(settings.trace),
@@ -105,6 +108,7 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         beat,
         addresses,
         lost=set(),
+        mpi_allows_threads=all(other["mpi_allows_threads"] for other in infos),
         processes=processes,
         listener=name,
         trace_path=os.fsdecode(infos[0]["trace"]),

@@ -9,6 +9,8 @@ from pycollective._bootstrap.job import Job
 from pycollective._collectives import dispatch
 from pycollective._collectives.context import Context
 from pycollective._comm import faults
+from pycollective._comm.message_future import Notifier
+from pycollective._comm.submit_queue import SubmitQueue
 from pycollective._core import Plan
 from pycollective._core.callbacks import Array, FaultRecord
 from pycollective._core.codes import COLLECTIVES, OPS, Fault
@@ -28,7 +30,7 @@ class CoreCallbacks:
     is_on_device = staticmethod(devices.is_array_type)
     exchange_compressed = staticmethod(lossless.exchange)
 
-    def __init__(self, context: Context, job: Job, members: list[int]) -> None:
+    def __init__(self, context: Context, job: Job, members: list[int], queue: SubmitQueue) -> None:
         self._context, self._job, self._members = context, job, members
         self.native_comm: MPI.Intracomm | None = None  # if MPI has these ranks and no others
         # Partial functions, which unlike methods cost no Python frame.
@@ -37,6 +39,7 @@ class CoreCallbacks:
         self.check_message = functools.partial(dispatch.check_message, context)
         self.encode = functools.partial(_wire.encode, job.settings.allow_pickle)
         self.decode = functools.partial(_wire.decode, job.settings.allow_pickle)
+        self.watch, self.record_failure = Notifier(context.engine).watch, queue.record_failure
 
     def to_host(self, x: Any) -> tuple[int, Array] | None:
         library = libraries.library_of(x)

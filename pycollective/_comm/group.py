@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pycollective._bootstrap.job import Job
 from pycollective._collectives.context import Context
 from pycollective._comm.callbacks import CoreCallbacks
+from pycollective._comm.message_future import MessageFuture
 from pycollective._comm.submit_queue import SubmitQueue
 from pycollective._core import MOST_SLOT_RANKS, Engine, segment_size
 from pycollective._core.polling import ticks
@@ -70,7 +71,7 @@ class Group:
         teams = processes if self._leaders_only else hosts if by_host else []
         selector = Selector(rank, size, "shm", teams if 1 < len(teams) < size else [])
         self.context = Context(self.engine, selector, self._leaders_only, self._nccl)
-        self._callbacks = CoreCallbacks(self.context, job, members)
+        self._callbacks = CoreCallbacks(self.context, job, members, self.submit_queue)
         self.engine.callbacks = self._callbacks
         if job.trace is not None:
             tracing.attach(job.trace, self.engine)
@@ -92,7 +93,7 @@ class Group:
         between_hosts = len(self.on_host) < engine.size
         engine.attach_tcp(between_hosts)
         engine.set_thread_peers(self.in_process)
-        engine.open_send_queue(mpi_comm is None or mpi.is_thread_safe())
+        engine.open_messages(MessageFuture, self.job.mpi_allows_threads)
 
         self.transport = (
             f"shm+{transport}" if self.spans_network and self._shares_anywhere else transport
@@ -128,8 +129,8 @@ class Group:
     def release(self) -> None:
         """Frees the engine and everything else that the group holds."""
         failed = self.engine.failed
-        tracing.detach(self.engine, failed)
         self.engine.release()
+        tracing.detach(self.engine, failed)
         self.submit_queue.close()
         self._nccl.close()
         self.context.plans.clear()

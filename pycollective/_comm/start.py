@@ -381,4 +381,6 @@ def _assemble(
         "rank %d: the transport is %s (%r was asked for), with %d of the %d ranks on this host",
         *(endpoint.rank, group.transport, settings.transport, len(group.on_host), endpoint.size),
     )
+    if group.mpi_comm is not None and not joined.mpi_allows_threads:
+        _log.info("rank %d: MPI allows no threads, so messages fall back to TCP", endpoint.rank)
     return Communicator(group)

@@ -51,7 +51,8 @@ def _describe_waits(waits: list[Wait], still: str = "") -> str:
     who = name_ranks(sorted(wait.rank for wait in waits))
     text = f"{who} {verb} {still}waiting in {describe_call(first)}."
     if first.line:
-        text += f" Rank {first.rank} {'submitted it' if first.submitted else 'is'} at {first.line}."
+        subject = f"Rank {first.rank}" if still or len(waits) > 1 else "It"
+        text += f" {subject} {'submitted it' if first.submitted else 'is'} at {first.line}."
     return text
 
 
@@ -88,15 +89,16 @@ def _write_report(ranks: list[Rank], own: Wait) -> list[str]:
     calls: dict[object, list[Wait]] = defaultdict(list)
     for wait in waits:
         calls[wait.communicator, wait.number or id(wait), tuple(wait.awaited)].append(wait)
+    awaited = {rank for wait in waits for rank in wait.awaited}
+    cycles = [cycle for cycle in deadlocks(ranks) if cycle[0].rank in awaited]
+    in_cycles = {id(wait) for cycle in cycles for wait in cycle}
     first, *others = calls.values()
+    others = [group for group in others if not in_cycles.issuperset(map(id, group))]
     lines = [_describe_waits(first, "still ")]
     lines += ["R" + _describe_waits(group)[1:] for group in others[:MOST_LINES]]
-    awaited = {rank for wait in waits for rank in wait.awaited}
     culprits = [rank for rank in concerned if rank.rank in awaited and not rank.blocking]
     lines += map(describe_culprit, culprits[:MOST_LINES])
-    for cycle in deadlocks(ranks):
-        if cycle[0].rank in awaited:
-            lines += describe_deadlock(cycle)
+    lines += [line for cycle in cycles for line in describe_deadlock(cycle)]
     if max(len(others), len(culprits)) > MOST_LINES:
         lines.append(f"There are more. See them by: pycollective status {ranks[own.rank].pid}")
     return lines
@@ -114,6 +116,7 @@ def report_wait(job: Job) -> bool:
         lines = [f"rank {rank} is still waiting{f' at {line}' if line else ''}."]
     else:
         own = [wait for wait in ranks[rank].waits if wait.thread == thread]
+        own.sort(key=lambda wait: wait.report_after is None)  # it may wait for several requests
         lines = _write_report(ranks, own[0]) if own else []
     if lines:
         sys.stderr.write(f"pycollective: after {seconds:g} s, " + "\n  ".join(lines) + "\n")

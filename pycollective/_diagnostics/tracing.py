@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import fcntl
 import functools
-import inspect
 import json
 import logging
 import math
@@ -31,12 +30,17 @@ Class = TypeVar("Class", bound=type)
 CLOCK_SAMPLES = 16
 FAILING_SECONDS = 2  # that rank 0 waits for other hosts' events once the job has failed
 
-# For each method that sends or receives a message, the argument that names the other rank, and
-# whether its value is `x`. What is not among the arguments is in the result.
-MESSAGES = {
-    "send": ("dest", True),
-    "recv": ("source", False),
-    "probe": (None, False),
+# For each method, the argument that is its value, and for a message the one that names the other
+# rank. None stands for the result. The value of any other collective is its first argument.
+_VALUES = {"broadcast": None, "scatter": None, "barrier": None, "split": None, "empty": None}
+_MESSAGES = {
+    "send": ("x", "dest"),
+    "isend": ("x", "dest"),
+    "sendrecv": ("x", "source"),
+    "recv": (None, "source"),
+    "irecv": (None, "source"),
+    "recv_any": (None, None),
+    "probe": (None, None),
 }
 _TIME = struct.Struct("d")
 _log = logging.getLogger("pycollective")
@@ -206,12 +210,12 @@ os.register_at_fork(after_in_child=_files.clear)
 def traced_class(cls: Class) -> Class:
     """Returns a subclass of the communicator whose calls are recorded."""
     methods: dict[str, object] = {"__module__": cls.__module__, "__doc__": cls.__doc__}
-    for name in (*COLLECTIVES, *MESSAGES):
+    for name in (*COLLECTIVES, *_MESSAGES):
         method = getattr(cls, name)
-        parameters = list(inspect.signature(method).parameters)
-        peer, given = MESSAGES.get(name, (None, name not in ("broadcast", "scatter")))
-        peer_at = parameters.index(peer) if peer else 0
-        value_at = int(given and name not in ("split", "empty"))
-        wrapper = _core.traced(method, name not in MESSAGES, value_at, peer_at, peer)
+        if name in _MESSAGES:
+            wrapper = _core.traced(method, False, *_MESSAGES[name])
+        else:
+            value = _VALUES[name] if name in _VALUES else method.__code__.co_varnames[1]
+            wrapper = _core.traced(method, True, value, None)
         methods[name] = functools.update_wrapper(wrapper, method)
     return type(cls.__name__, (cls,), methods)  # type: ignore[return-value]

@@ -52,8 +52,8 @@ def _line(place: dict[str, Any]) -> frames.Line | None:
 
 
 def _message_call(wait: dict[str, Any]) -> str:
-    source = [f"source={wait['peer']}"] if wait["name"].endswith("recv") else []
-    other = [f"dest={wait['peer']}"] if wait["name"].endswith("send") else source
+    names_a_rank = wait["name"].endswith(("recv", "send")) and wait["peer"] >= 0
+    other = [f"{'dest' if 'sending' in wait else 'source'}={wait['peer']}"] * names_a_rank
     tag = [f"tag={wait['tag']}"] if "tag" in wait else []
     return f"{wait['name']}({', '.join(other + tag)})"
 
@@ -104,7 +104,7 @@ class _Communicator:
                 blocked = len(self.members) == self.size > 1
             places = answers.places.get(rank, {})
             place = places.get(wait["thread"]) or places.get(identity, {})
-            line, silent = _line(place), wait["silent"] or rank not in answers.places
+            line, silent = _line(place), "report_after" not in wait or rank not in answers.places
             yield Wait(
                 rank=rank,
                 thread=wait["thread"],
@@ -143,7 +143,10 @@ def _rank(rank: int, answers: Answers, waits: list[Wait]) -> Rank:
             for thread, one in places.items()
             if one.get("working") and one["line"] and thread not in waiting
         ]
-        blocking, place = ([], working[0]) if working else (waits, place)
+        if working:
+            place = working[0]
+        else:  # the thread that serves requests has no line, but the one that waits for them has
+            blocking = waits = [w if w.line else w._replace(line=_line(place)) for w in waits]
     state, line = ("waiting", blocking[0].line) if blocking else ("running", None)
     holds_gil = rank not in answers.places
     return Rank(rank, host, pid, state, line or _line(place), holds_gil, waits, blocking)

@@ -241,7 +241,7 @@ def answers(*ranks):
             own.append(
                 {"thread": 1, "name": name, "number": entered * collective, "peer": peer}
                 | {"job_peer": peer, "age": 1e6, "earlier": 0, "began": 0, "report_after": 1e6}
-                | {"silent": 0, "signature": (signature + code).hex()}
+                | {"signature": (signature + code).hex()}
             )
         monitor = {"id": 5, "rank": rank, "size": len(ranks), "entered": entered, "waits": own}
         progress[rank] = {"thread": 1, "monitors": [monitor]}

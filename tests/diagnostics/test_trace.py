@@ -104,7 +104,9 @@ def test_every_call_is_in_the_trace(tmp_path, capsys, name):
     rows = {row["where"]: row for row in summary["calls"]}
     assert len(rows) == len(summary["calls"]) and rows[where(path, '"ring"')]["bytes"] == 24_000
     for line in ("comm.recv(1)", "pair.irecv"):
-        assert rows[where(path, line)]["seconds"] >= rows[where(path, line)]["seconds_waiting"] > 0.3
+        assert (
+            rows[where(path, line)]["seconds"] >= rows[where(path, line)]["seconds_waiting"] > 0.3
+        )
     awaited = [row["seconds_awaited"] for row in summary["ranks"]]
     assert awaited[2] > 0.7 and summary["slowest_rank"] == awaited.index(max(awaited))
 
