@@ -40,6 +40,7 @@ each = status=0; for script in $(1); do $$script || status=1; done; exit $$statu
 bench: install
 	$(VENV)/bin/python -m pip install --quiet 'torch==2.13.0' lightgbm
 	$(call each,'python bench/host.py' 'python bench/selection.py host' 'python bench/memory.py' \
+		'python bench/tracing.py' \
 		'mpirun -np 2 python bench/values.py' 'mpirun -np 2 python bench/accelerate.py' \
 		'python bench/torch_distributed.py' 'python bench/training.py' 'python bench/trees.py' \
 		'python bench/kmeans.py' 'python bench/server.py')

@@ -1,6 +1,7 @@
 """Shared memory with no name: one rank makes it, and passes its descriptor to the others."""
 
 import contextlib
+import logging
 import os
 import socket
 import tempfile
@@ -12,6 +13,7 @@ from pycollective._errors import CollectiveError
 
 def _create(size: int) -> int:
     if (fd := memory_file()) < 0:
+        logging.getLogger("pycollective").info("with no memfd_create, memory is shared by a file")
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     try:

@@ -177,6 +177,7 @@ def test_messages_and_deadlocks(tmp_path, capsys):
         assert process.wait(30) == 0
 
 
+@pytest.mark.heavy
 def test_ranks_on_several_hosts_with_one_stopped(tmp_path, capsys):
     join = '    comm = pc.connect("10.77.0.1:29400", 4, int(sys.argv[1]), "t")'
     path = script(tmp_path, PRELUDE + join + GRID)

@@ -158,6 +158,7 @@ def test_a_long_trace_takes_no_memory_and_a_full_disk_only_ends_it(tmp_path):
     assert len(numbers) > 100_000 and numbers == list(range(1, len(numbers) + 1))
 
 
+@pytest.mark.heavy
 def test_hosts_with_clocks_and_disks_of_their_own(tmp_path, capsys):
     program = """
         comm = pc.connect("10.77.0.1:29400", 3, int(sys.argv[1]), "t")
