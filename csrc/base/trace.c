@@ -16,7 +16,7 @@
 
 #define HEAD "{\"traceEvents\":[\n{\"ph\":\"M\",\"name\":\"pycollective\",\"pid\":0,\"args\":{\"version\":1}}"
 #define TAIL "\n]}\n"
-enum { BUFFER_BYTES = 128 << 10, EVENT_BYTES = 4096, TAIL_BYTES = sizeof TAIL - 1, FLUSH_MILLISECONDS = 20 };
+enum { BUFFER_BYTES = 256 << 10, EVENT_BYTES = 4096, TAIL_BYTES = sizeof TAIL - 1, FLUSH_MILLISECONDS = 20 };
 
 /* Whole events, each of which starts with a comma and a new line. It travels as its size and then its text. */
 typedef struct {
@@ -164,20 +164,27 @@ static void *serve(void *argument) {
 
 static char *put(char *at, const char *text) { return stpcpy(at, text); }
 
-static char *put_integer(char *at, uint64_t value) {
-    char digits[40], *first = digits + 20;
-    do *--first = (char)('0' + value % 10);
-    while (value /= 10);
-    memcpy(at, first, 20);
-    return at + (digits + 20 - first);
+#define TENS(digit) digit "0" digit "1" digit "2" digit "3" digit "4" digit "5" digit "6" digit "7" digit "8" digit "9"
+static const char PAIRS[] =
+    TENS("0") TENS("1") TENS("2") TENS("3") TENS("4") TENS("5") TENS("6") TENS("7") TENS("8") TENS("9");
+
+/* From the last digit back, two at a time. */
+static inline char *put_integer(char *at, uint64_t value) {
+    char *end = at + 1;
+    for (uint64_t limit = 10; value >= limit && end < at + 20; limit *= 10) end++;
+    for (char *pair = end; value >= 10; value /= 100) memcpy(pair -= 2, PAIRS + 2 * (value % 100), 2);
+    if ((end - at) % 2) *at = (char)('0' + value);
+    return end;
 }
 
-static char *put_microseconds(char *at, double seconds) {
-    uint64_t nanoseconds = seconds > 0 ? (uint64_t)(seconds * 1e9) : 0;
-    char *point = put_integer(at, nanoseconds / 1000);
-    at = put_integer(point, 1000 + nanoseconds % 1000);
-    *point = '.';
-    return at;
+static inline char *put_microseconds(char *at, double seconds) {
+    if (seconds <= 0) return put(at, "0");
+    uint64_t nanoseconds = (uint64_t)(int64_t)(seconds * 1e9);
+    at = put_integer(at, nanoseconds / 1000);
+    at[0] = '.';
+    at[1] = (char)('0' + nanoseconds % 1000 / 100);
+    memcpy(at + 2, PAIRS + 2 * (nanoseconds % 100), 2);
+    return at + 4;
 }
 
 int pc_trace_thread(void) {
@@ -188,7 +195,8 @@ int pc_trace_thread(void) {
 
 static char *begin_event(pc_trace *trace) {
     pthread_mutex_lock(&trace->adding);
-    if (trace->filling->size + EVENT_BYTES <= BUFFER_BYTES) return put(trace->filling->text + trace->filling->size, ",\n");
+    if (trace->filling->size + EVENT_BYTES <= BUFFER_BYTES)
+        return put(trace->filling->text + trace->filling->size, ",\n");
     pthread_mutex_unlock(&trace->adding);
     return NULL;
 }
@@ -209,16 +217,17 @@ bool pc_trace_add(pc_trace *trace, const pc_event *event) {
     if (trace->forks != forks) return true;
     char *at = begin_event(trace);
     if (!at) return false;
+    double duration = event->end - event->start;
     at = put(put(at, "{\"ph\":\"X\",\"name\":\""), event->name);
     at = put_integer(put(at, "\",\"pid\":"), (uint64_t)trace->setup.rank);
     at = put_integer(put(at, ",\"tid\":"), (uint64_t)(event->thread ? event->thread : pc_trace_thread()));
     at = put_microseconds(put(at, ",\"ts\":"), event->start + trace->setup.offset);
-    at = put_microseconds(put(at, ",\"dur\":"), event->end - event->start);
+    at = put_microseconds(put(at, ",\"dur\":"), duration);
     at = put(put(at, ",\"args\":{\"where\":\""), event->where);
     at = put(put(at, "\",\"algorithm\":\""), event->algorithm);
     if (event->error) at = put(put(at, "\",\"error\":\""), event->error);
     at = put_integer(put(at, "\",\"bytes\":"), event->bytes);
-    at = put_microseconds(put(at, ",\"waited_us\":"), fmin(event->waited, event->end - event->start));
+    at = put_microseconds(put(at, ",\"waited_us\":"), event->waited < duration ? event->waited : duration);
     at = put_integer(put(at, ",\"comm\":"), event->communicator);
     if (event->call) at = put_integer(put(at, ",\"call\":"), event->call);
     if (event->peer >= 0) at = put_integer(put(at, ",\"peer\":"), (uint64_t)event->peer);

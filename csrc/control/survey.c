@@ -44,7 +44,8 @@ static void tell_client(pc_socket *s, const void *payload, size_t size) {
 
 static void tell_peer(pc_endpoint *endpoint, int rank, enum pc_frame_type type, const void *payload, size_t size) {
     pc_socket *s = endpoint->peers[rank].sender;
-    if (s && s->state == PC_OPEN && s->out.size < LONG_QUEUE_BYTES) pc_peer_send(endpoint, rank, type, 0, payload, size);
+    if (s && s->state == PC_OPEN && s->out.size < LONG_QUEUE_BYTES)
+        pc_peer_send(endpoint, rank, type, 0, payload, size);
 }
 
 static void pass_back(pc_endpoint *endpoint, const pc_survey_header *header, size_t size) {

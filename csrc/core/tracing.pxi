@@ -27,6 +27,19 @@ cdef extern from "base/trace.h" nogil:
     bint pc_trace_finish(pc_trace *trace, double seconds)
     void pc_trace_free(pc_trace *trace)
 
+cdef extern from "Python.h":
+    enum: METH_FASTCALL, METH_KEYWORDS
+    ctypedef void *PyCFunction
+    ctypedef struct PyMethodDef:
+        const char *ml_name
+        PyCFunction ml_meth
+        int ml_flags
+        const char *ml_doc
+    object PyCFunction_New(PyMethodDef *definition, object bound)
+    object PyInstanceMethod_New(object function)
+    object PyObject_Vectorcall(object function, PyObject **args, size_t count, PyObject *keywords)
+
+cdef tuple INTEGERS = (int, np.integer)
 FOR_TRACE = PC_FOR_TRACE
 cdef list COLLECTIVE_NAMES = [name.encode() for name in _codes.COLLECTIVES]
 
@@ -114,14 +127,14 @@ cdef int end_span(Engine e, pc_event *event, Py_ssize_t size, error) except -1:
         if e.algorithm:
             event.algorithm = e.algorithm
         elif e.slots:
-            event.algorithm = "shared_memory"
+            event.algorithm = "shm"
     return record(e, event, users_line(), error)
 
 
 cdef int record_request(Engine e, const pc_request *request, Plan plan, x) except -1:
     """Adds the event of a submitted call that the worker has run."""
     cdef pc_event event
-    event.name, event.algorithm = <bytes>COLLECTIVE_NAMES[request.task.collective], "shared_memory"
+    event.name, event.algorithm = <bytes>COLLECTIVE_NAMES[request.task.collective], "shm"
     if plan is not None:
         event.algorithm = plan.algorithm
     event.start, event.end, event.waited = request.started, request.ended, request.waited
@@ -167,8 +180,53 @@ cdef inline Py_ssize_t value_size(x) noexcept:
     return total
 
 
-cdef inline object argument(tuple args, dict kwargs, int position, name):
-    return args[position] if position < len(args) else kwargs.get(name)
+@cython.final
+cdef class TracedMethod:
+    """A method of the communicator, and the names and positions of its value and its other rank."""
+
+    cdef PyMethodDef definition
+    cdef bytes name, doc
+    cdef object method, value_name, peer_name
+    cdef Py_ssize_t value_at, peer_at
+    cdef bint collective
+
+
+cdef inline object argument(PyObject **args, Py_ssize_t count, PyObject *keywords, Py_ssize_t position, name):
+    if position < count:
+        return <object>args[position]
+    for i in range(len(<tuple>keywords) if keywords else 0):
+        if (<tuple>keywords)[i] == name:
+            return <object>args[count + i]
+    return None
+
+
+cdef object call_traced(TracedMethod traced, PyObject **args, Py_ssize_t count, PyObject *keywords):
+    """It passes the arguments on as they are, since a tuple and a dict of them would cost 0.2 µs."""
+    if not count or not isinstance(<object>args[0], BaseCommunicator):
+        return PyObject_Vectorcall(traced.method, args, count, keywords)
+    cdef Engine e = (<BaseCommunicator>args[0])._engine
+    cdef pc_event event
+    if traced.collective and e.submit_queue is not None:
+        e.catch_up()  # that time belongs to the submitted calls
+    start_span(e, &event, traced.definition.ml_name, traced.collective)
+    if traced.peer_at:
+        peer = argument(args, count, keywords, traced.peer_at, traced.peer_name)
+        if isinstance(peer, INTEGERS) and 0 <= peer < e.size:
+            event.peer = peer
+    try:
+        result = value = PyObject_Vectorcall(traced.method, args, count, keywords)
+    except BaseException as error:
+        end_span(e, &event, -1, error)
+        raise
+    if not traced.collective and isinstance(result, MessageRequest):
+        end_posting(e, &event, result)
+        return result
+    if traced.value_at:
+        value = argument(args, count, keywords, traced.value_at, traced.value_name)
+    elif not traced.collective and not traced.peer_at and result is not None:
+        value, event.peer = result[:2] if isinstance(result, tuple) else (None, result)  # recv_any's, or probe's
+    end_span(e, &event, value_size(value), None)
+    return result
 
 
 def traced(method, bint collective, value_name, peer_name):
@@ -176,32 +234,11 @@ def traced(method, bint collective, value_name, peer_name):
 
     None stands for the result.
     """
-    cdef bytes name = method.__name__.encode()
+    cdef TracedMethod new = TracedMethod.__new__(TracedMethod)
     parameters = method.__code__.co_varnames
-    cdef int value_at = parameters.index(value_name) if value_name else 0
-    cdef int peer_at = parameters.index(peer_name) if peer_name else 0
-
-    def call(*args, **kwargs):
-        cdef Engine e = (<BaseCommunicator?>args[0])._engine
-        cdef pc_event event
-        if collective and e.submit_queue is not None:
-            e.catch_up()  # that time belongs to the submitted calls
-        start_span(e, &event, name, collective)
-        try:
-            result = method(*args, **kwargs)
-        except BaseException as error:
-            end_span(e, &event, -1, error)
-            raise
-        if not collective and isinstance(result, MessageRequest):
-            end_posting(e, &event, result)
-            return result
-        value = argument(args, kwargs, value_at, value_name) if value_at else result
-        if not collective:
-            peer = argument(args, kwargs, peer_at, peer_name) if peer_at else result
-            if not peer_at:  # recv_any gives a Message, and probe only a rank
-                value, peer = result[:2] if isinstance(result, tuple) else (None, result)
-            event.peer = -1 if peer is None else peer
-        end_span(e, &event, value_size(value), None)
-        return result
-
-    return call
+    new.method, new.collective, new.value_name, new.peer_name = method, collective, value_name, peer_name
+    new.value_at = parameters.index(value_name) if value_name else 0
+    new.peer_at = parameters.index(peer_name) if peer_name else 0
+    new.name, new.doc = method.__name__.encode(), (method.__doc__ or "").encode()
+    new.definition = PyMethodDef(new.name, <PyCFunction>call_traced, METH_FASTCALL | METH_KEYWORDS, new.doc)
+    return PyInstanceMethod_New(PyCFunction_New(&new.definition, new))

@@ -1,7 +1,6 @@
 """Reads a trace, and finds the lines that cost most and the rank that the others wait for."""
 
 import bisect
-import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -101,26 +100,24 @@ class _Delays:
         arrived, culprit = max(arrival for arrival in arrivals if arrival[0] <= end)
         return _Span(max(start, arrived - waited), arrived, culprit) if arrived > start else None
 
-    def caused(self) -> Counter[int]:
+    def caused(self) -> dict[int, float]:
         """A rank that was late because it waited itself passes the blame on."""
-        spans: list[tuple[int, _Span]] = []
+        pending: list[tuple[tuple[int, ...], _Span]] = []  # with the ranks that it holds up
         by_rank: dict[int, list[_Span]] = defaultdict(list)
         for rank, thread, *wait in self._waits:
             if (span := self._span(*wait)) and span.culprit != rank:
-                spans.append((rank, span))
+                pending.append(((rank,), span))
                 if thread == self._main_thread[rank]:
                     by_rank[rank].append(span)
         for own in by_rank.values():
             own.sort()
-        caused: Counter[Any] = Counter()
-        pending = [((rank,), span) for rank, span in spans]
+        caused: dict[int, float] = defaultdict(float)
         while pending:
             chain, (start, end, culprit) = pending.pop()
             left, own = end - start, by_rank[culprit]
             if left >= SHORTEST_FOLLOWED_US:
                 first = bisect.bisect(own, start, key=lambda span: span.end)
-                later = (own[i] for i in range(first, len(own)))
-                for span in itertools.takewhile(lambda span, end=end: span.start < end, later):  # type: ignore[misc]
+                for span in own[first : bisect.bisect(own, end, key=lambda span: span.start)]:
                     if span.culprit not in chain:
                         part = _Span(max(start, span.start), min(end, span.end), span.culprit)
                         pending.append(((*chain, culprit), part))
@@ -148,6 +145,7 @@ def summarize(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
     except (KeyError, TypeError) as error:
         lack = f"lacks {error}" if isinstance(error, KeyError) else "has another form"
         raise TraceError(f"an event {lack}, so another program wrote it") from None
+    slowest = max(caused, key=caused.__getitem__, default=None)
     costliest = sorted(lines.items(), key=lambda item: -item[1].microseconds)
     return {
         "calls": [
@@ -158,5 +156,5 @@ def summarize(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
             {"rank": rank, **ranks[rank].row(), "seconds_awaited": round(caused[rank] / 1e6, 9)}
             for rank in order
         ],
-        "slowest_rank": caused.most_common(1)[0][0] if caused else None,
+        "slowest_rank": slowest,
     }

@@ -213,9 +213,8 @@ def traced_class(cls: Class) -> Class:
     for name in (*COLLECTIVES, *_MESSAGES):
         method = getattr(cls, name)
         if name in _MESSAGES:
-            wrapper = _core.traced(method, False, *_MESSAGES[name])
+            methods[name] = _core.traced(method, False, *_MESSAGES[name])
         else:
             value = _VALUES[name] if name in _VALUES else method.__code__.co_varnames[1]
-            wrapper = _core.traced(method, True, value, None)
-        methods[name] = functools.update_wrapper(wrapper, method)
+            methods[name] = _core.traced(method, True, value, None)
     return type(cls.__name__, (cls,), methods)  # type: ignore[return-value]

@@ -103,7 +103,9 @@ class _Communicator:
                 awaited = sorted(set(self.members.values()) - {rank})
                 blocked = len(self.members) == self.size > 1
             places = answers.places.get(rank, {})
-            place = places.get(wait["thread"]) or places.get(identity, {})
+            place = places.get(wait["thread"], {})
+            if number and not place.get("line"):  # it is the native worker's
+                place = places.get(identity, {})
             line, silent = _line(place), "report_after" not in wait or rank not in answers.places
             yield Wait(
                 rank=rank,
