@@ -14,6 +14,7 @@ cdef class MessageRequest:
     cdef object owner, memory, out, value, error
     cdef int stage
     cdef bint watched
+    cdef Posting posting  # its event in a trace, which waits to learn the message's size
     cdef public bint _seen  # the program has asked for the outcome
 
     cdef int finish(self) except -1:
@@ -41,6 +42,8 @@ cdef class MessageRequest:
             free(self.transfer.buffer)
             e.users -= 1
             self.stage = FINISHED
+            if self.posting is not None:
+                self.posting.record(e, &self.transfer, self.error)
             if self.watched:
                 self.publish()
             self.owner = self.memory = self.out = None
@@ -69,8 +72,32 @@ cdef class MessageRequest:
             self.messages.abort()
         return 0
 
+    cdef inline const char *method(self) noexcept:
+        if self.transfer.sending:
+            return "isend"
+        return "irecv"
+
+    cpdef int _record_wait(self, double start) except -1:
+        """Adds to the trace that this thread has waited for the request, from `start` until now."""
+        cdef pc_event event
+        memset(&event, 0, sizeof(event))
+        event.name, event.algorithm, event.peer = "wait", "direct", self.transfer.peer
+        event.start, event.end = start, pc_now()
+        event.waited = event.end - start
+        return record(self.messages.engine, &event, users_line(), None)
+
+    def _new_wait(self, double waited, bint reports):
+        """Returns a Wait that stands for the request, and has lasted `waited` seconds."""
+        cdef Wait wait = Wait(self.messages.engine, "")
+        self.messages.describe_wait(&wait.waiter, self.method(), &self.transfer)
+        wait.waiter.since -= waited
+        if not reports:
+            wait.waiter.report_after = INFINITY
+        return wait
+
     cdef bint wait(self, double seconds) except -1:
         cdef pc_waiter waiter
+        cdef double start
         cdef Engine e = self.messages.engine
         if self.transfer.state == PC_IN_FLIGHT:
             if pc_monitor_failed(e.monitor) and e.monitor.fault.kind == PC_FORKED:
@@ -79,7 +106,12 @@ cdef class MessageRequest:
                 raise ValueError(f"irecv: rank {e.rank} has sent itself nothing with tag {self.transfer.tag}, so "
                                  "this would wait forever. Send first.")
             self.messages.prepare(&waiter)
-            if self.messages.wait(&waiter, &self.transfer, seconds):
+            self.messages.describe_wait(&waiter, self.method(), &self.transfer)
+            start = pc_now() if seconds and e.trace is not None else 0
+            status = self.messages.wait(&waiter, &self.transfer, seconds)
+            if start:
+                self._record_wait(start)
+            if status:
                 self.give_up()
             if self.transfer.state == PC_IN_FLIGHT:
                 return False
@@ -118,13 +150,17 @@ cdef class MessageRequest:
         return self.value
 
     @property
+    def _traced(self):
+        return self.messages.engine.trace is not None
+
+    @property
     def _peer(self):
         """The source or the destination; -1 while a receive from any source has not matched."""
         return self.transfer.peer
 
     def _watch(self):
         """Has `_publish` called when the request ends, by the notifier if it does not end at once."""
-        self.wait(2e-5)
+        self.wait(2e-5 if self.messages.engine.trace is None else 0)  # a trace would count that as a wait
         self.watched = True
         if self.stage == FINISHED:
             self.publish()
@@ -133,17 +169,16 @@ cdef class MessageRequest:
 
     def _serve(self, double seconds, waited):
         """Waits for any request of the communicator to end, and finishes those that have. If the program waits
-        for this one, `waited` says how long it has, for the timeout and the report; else it is None."""
+        for this one, `waited` says how long it has, for the timeout; else it is None."""
         cdef pc_waiter waiter
         owner = self.owner  # no communicator may be freed under the wait
         if self.transfer.state == PC_IN_FLIGHT:
             self.messages.prepare(&waiter)
             waiter.in_background = True
             if waited is None:
-                waiter.timeout = waiter.report_after = INFINITY
+                waiter.timeout = INFINITY
             else:
                 waiter.call_waited = waited
-                waiter.report_after = INFINITY if waited > waiter.report_after else waiter.report_after - waited
             if self.messages.wait(&waiter, &self.transfer, seconds, True):
                 self.give_up()
         self.messages.collect()

@@ -164,6 +164,10 @@ cdef class PointToPoint:
         waiter.idle, waiter.idles_often, waiter.between_hosts = idle, len(idle_hooks) > 0, e.waiter.between_hosts
         waiter.report, waiter.context, waiter.report_after = report_wait, <void *>e, e.waiter.report_after
 
+    cdef inline void describe_wait(self, pc_waiter *waiter, const char *name, pc_transfer *t) noexcept:
+        waiter.name, waiter.sending, waiter.any_peer = name, t.sending, t.peer == PC_ANY_SOURCE
+        waiter.has_tag, waiter.tag = not t.any_tag, t.tag
+
     cdef int wait(self, pc_waiter *waiter, pc_transfer *t, double seconds, bint or_any_request=False) noexcept:
         """As pc_matcher_wait. It keeps the GIL unless the wait or the message is long."""
         waiter.thread_state = self.enter(t.size > SHORT_MESSAGE or t.peeks and seconds or or_any_request
@@ -192,15 +196,18 @@ cdef class PointToPoint:
     cdef inline int blamed(self, pc_transfer *t) noexcept:
         return (self.engine.rank + 1) % self.engine.size if t.peer == PC_ANY_SOURCE else t.peer
 
-    cdef int complete(self, pc_transfer *t, memory, double seconds=INFINITY) except -1:
+    cdef int complete(self, const char *method, pc_transfer *t, memory, double seconds=INFINITY) except -1:
         """Waits for a transfer. If that fails, so does the communicator. `memory` owns its data."""
         cdef Engine e = self.engine
         cdef pc_waiter waiter
         cdef int status = 0
         if t.state == PC_IN_FLIGHT:
             self.prepare(&waiter)
+            self.describe_wait(&waiter, method, t)
             if t.peeks:
-                waiter.timeout = waiter.report_after = INFINITY
+                waiter.timeout = INFINITY
+            if seconds < INFINITY:
+                waiter.report_after = INFINITY
             status = self.wait(&waiter, t, seconds)
             if t.peeks:
                 self.cancel(t)
@@ -283,7 +290,7 @@ cdef class PointToPoint:
         self.post(t, NULL)
         try:
             self.require_a_sender(t)
-            self.complete(t, out)
+            self.complete(<const char *>"recv_any" if source == PC_ANY_SOURCE else <const char *>"recv", t, out)
             return self.value_of(t, out)
         finally:
             free(t.buffer)
@@ -307,13 +314,13 @@ cdef class PointToPoint:
             self.post(&sent, NULL)
             self.count(&sent)
         if source < 0:
-            self.complete(&sent, packed)
+            self.complete("sendrecv", &sent, packed)
             return None
         self.post(&received, NULL)
         try:
             self.require_a_sender(&received)
-            self.complete(&received, (packed, out))
-            self.complete(&sent, packed)
+            self.complete("sendrecv", &received, (packed, out))
+            self.complete("sendrecv", &sent, packed)
             return self.value_of(&received, out)
         finally:
             free(received.buffer)
@@ -324,7 +331,7 @@ cdef class PointToPoint:
         t.peer, t.tag, t.peeks, t.outlasts_peers = PC_ANY_SOURCE, tag, True, seconds < INFINITY
         self.engine.check()
         self.post(&t, NULL)
-        self.complete(&t, None, seconds)
+        self.complete("probe", &t, None, seconds)
         return t.peer if t.state == PC_DELIVERED else None
 
     cdef MessageRequest new_request(self, owner, memory):

@@ -13,6 +13,7 @@ from pycollective._comm.message_future import MessageFuture
 from pycollective._comm.submit_queue import SubmitQueue
 from pycollective._core import MOST_SLOT_RANKS, Engine, segment_size
 from pycollective._core.polling import ticks
+from pycollective._diagnostics import tracing
 from pycollective._errors import CollectiveTimeout
 from pycollective._schedules.selection import Selector
 from pycollective._transports import mpi, mpi_transport, shm
@@ -72,6 +73,8 @@ class Group:
         self.context = Context(self.engine, selector, self._leaders_only, self._nccl)
         self._callbacks = CoreCallbacks(self.context, job, members, self.submit_queue)
         self.engine.callbacks = self._callbacks
+        if job.trace is not None:
+            tracing.attach(job.trace, self.engine)
 
     def connect(self, mpi_comm: "MPI.Intracomm | None") -> None:
         """Opens the transports. `mpi_comm`, which it takes over, has a rank for each process."""
@@ -127,6 +130,7 @@ class Group:
         """Frees the engine and everything else that the group holds."""
         failed = self.engine.failed
         self.engine.release()
+        tracing.detach(self.engine, failed)
         self.submit_queue.close()
         self._nccl.close()
         self.context.plans.clear()

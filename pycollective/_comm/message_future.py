@@ -1,18 +1,40 @@
 """The futures of isend and irecv, and the thread that tells their waiters and callbacks."""
 
 import concurrent.futures
+import contextlib
 import functools
 import threading
 import time
+import weakref
 from collections.abc import Generator
 from typing import Any
 
 from pycollective._comm.submit_queue import Future
-from pycollective._core import Engine, MessageRequest
+from pycollective._core import Engine, MessageRequest, Wait, now
 
 SLICE_SECONDS = 0.25  # between the notifier's looks at who is waiting
+MOST_SHOWN = 32  # of the requests that the program waits for, by surveys
 
 _initialising = threading.Lock()
+
+
+class _TimedWaiters(list[Any]):
+    """A traced future's list of the waiters of `wait` and `as_completed`, whose sleeps it times."""
+
+    def append(self, waiter: Any) -> None:
+        known = weakref.ref(waiter)  # a cycle would keep the futures' values alive
+
+        def wait(timeout: float | None = None) -> bool:
+            start, own = now(), known()
+            assert own is not None
+            ended = threading.Event.wait(own.event, timeout)
+            for last in own.finished_futures[-1:]:
+                if isinstance(last, MessageFuture):
+                    last._record_wait(start)
+            return ended
+
+        waiter.event.wait = wait
+        super().append(waiter)
 
 
 class MessageFuture(MessageRequest, Future[Any]):
@@ -30,6 +52,8 @@ class MessageFuture(MessageRequest, Future[Any]):
         with _initialising:
             if first := "_condition" not in vars(self):
                 vars(self).update(vars(concurrent.futures.Future()))
+                if self._traced:
+                    self._waiters = _TimedWaiters()
         if first:
             self._watch()
         return self._condition
@@ -67,7 +91,12 @@ class Notifier:
         future.add_done_callback(self._futures.pop)  # type: ignore[arg-type]
 
     def _run(self) -> None:
+        with contextlib.ExitStack() as showing:
+            self._serve(showing)
+
+    def _serve(self, showing: contextlib.ExitStack) -> None:
         waiter, since = None, 0.0
+        waits: list[tuple[Wait, int]] = []
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._futures, SLICE_SECONDS)
@@ -78,11 +107,29 @@ class Notifier:
             future = next((one for one in futures if one._waiters or one._awaited), futures[0])
             latest = next(iter(future._waiters), future if future._awaited else None)
             if latest is not waiter:
-                waiter, since = latest, time.monotonic()
+                waiter, since, waits = latest, time.monotonic(), []
+                showing.close()
             try:
+                if waiter and not waits and time.monotonic() > since + SLICE_SECONDS / 2:
+                    waits = _show(futures, since, showing)
+                for wait, peer in waits:
+                    wait.on(peer)
                 future._serve(SLICE_SECONDS, time.monotonic() - since if waiter else None)
             except BaseException as error:  # from a callback
                 self._engine.fail(error)
             if len(self._futures) != len(futures):
-                waiter = None
+                waiter, waits = None, []
+                showing.close()
             del futures, future, latest
+
+
+def _show(
+    futures: list[MessageFuture], since: float, showing: contextlib.ExitStack
+) -> list[tuple[Wait, int]]:
+    """Shows surveys the requests that the program waits for. The first reports for them all."""
+    awaited = [one for one in futures if one._waiters or one._awaited][:MOST_SHOWN]
+    waited = time.monotonic() - since
+    return [
+        (showing.enter_context(one._new_wait(waited, not i)), one._peer)
+        for i, one in enumerate(awaited)
+    ]

@@ -143,12 +143,15 @@ class Selector(NamedTuple):
         """The schedule for `nbytes` in all, by the named algorithm or else the cheapest. With
         `in_order` it keeps values whole, and unless the op `commutes`, in rank order."""
         if collective == "alltoall":
-            return direct.alltoall(self.rank, self.size)
+            return direct.alltoall(self.rank, self.size)._replace(algorithm="direct")
         if name in TABLE:
-            return TABLE[name][collective].schedule(self.rank, self.size, root)
+            schedule = TABLE[name][collective].schedule(self.rank, self.size, root)
+            return schedule._replace(algorithm=name)
         levels = collective in two_level.COLLECTIVES and self.teams_for(in_order and not commutes)
         parties = len(self.teams) if levels else self.size
-        best = TABLE[cheapest(self.transport, collective, parties, nbytes, in_order)[0]][collective]
-        if levels:
-            return two_level.schedule(collective, best, self.teams, self.rank, root)
-        return best.schedule(self.rank, self.size, root)
+        best = cheapest(self.transport, collective, parties, nbytes, in_order)[0]
+        if not levels:
+            return self.schedule(collective, best, root, nbytes)
+        across = TABLE[best][collective]
+        schedule = two_level.schedule(collective, across, self.teams, self.rank, root)
+        return schedule._replace(algorithm=f"two_level+{best}")

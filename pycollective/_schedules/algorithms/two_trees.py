@@ -72,8 +72,8 @@ def reduce(rank: int, size: int, root: int) -> Schedule:
 
 
 def broadcast(rank: int, size: int, root: int) -> Schedule:
-    blocks, rounds = reduce(rank, size, root)
-    return Schedule(blocks, reverse(rounds))
+    upwards = reduce(rank, size, root)
+    return Schedule(upwards.blocks, reverse(upwards.rounds))
 
 
 def _cost(p: int, reducing: bool) -> Cost:
