@@ -9,6 +9,10 @@
 
 #define YIELD_SECONDS 1e-3
 #define BRIEF_YIELD_SECONDS 2e-5
+/* A rank with a core of its own keeps it this long, since waking takes tens of microseconds and ranks are often a few
+ * milliseconds apart. */
+#define AWAKE_SECONDS 0.035
+#define OFTEN_SECONDS 2e-4
 #define FIRST_PROBE_SECONDS 0.02
 #define IDLE_SECONDS 0.05
 /* A fault often belongs to a later call than ours, which may still finish. */
@@ -98,12 +102,16 @@ void pc_wait_withdraw(pc_waiter *w) {
 
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count) {
     double now = pc_now(), waited = now - w->since;
-    bool stop = false;
+    bool stop = false, polls = fd_count == peer_count;
+    bool awake = waited < AWAKE_SECONDS && w->spins && !w->in_background && !polls;
+    pc_doorbell *doorbell = w->doorbell;
+    w->doorbell = NULL;
     /* The matcher checks the peers of messages itself. */
     if (w->call && waited > FIRST_PROBE_SECONDS) check_peers(w, peers, peer_count, now);
     if (w->call_waited + waited > w->timeout && !pc_monitor_failed(w->monitor))
         pc_monitor_time_out(w->monitor, w->call, peers[0]);
-    if (w->idle && (w->idles_often || now > w->next_idle + IDLE_SECONDS)) {
+    double idle_every = !w->idles_often ? IDLE_SECONDS : awake && !w->never_sleeps ? OFTEN_SECONDS : 0;
+    if (w->idle && now >= w->next_idle + idle_every) {
         w->next_idle = now;
         stop = w->idle();
     }
@@ -112,9 +120,10 @@ int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds,
         pc_wait_end(w);
         return -1;
     }
-    /* Without descriptors nothing wakes us, so we oversleep by up to 1/16 of the wait. */
-    if (w->never_sleeps) sched_yield();
-    else if (fd_count == peer_count) poll(fds, (nfds_t)fd_count, w->idles_often ? 2 : 10);
-    else pc_nap(fmin(waited / 16, 2e-3));
+    double nap = fmin(waited / 16, 2e-3); /* by which we oversleep, if nothing wakes us */
+    if (w->never_sleeps || awake) sched_yield();
+    else if (polls) poll(fds, (nfds_t)fd_count, w->idles_often ? 2 : 10);
+    else if (doorbell) pc_doorbell_sleep(doorbell, &w->rings_seen, nap);
+    else pc_nap(nap);
     return 0;
 }

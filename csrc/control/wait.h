@@ -8,6 +8,7 @@
 #pragma once
 #include <poll.h>
 
+#include "base/doorbell.h"
 #include "base/platform.h"
 #include "control/monitor.h"
 
@@ -43,6 +44,8 @@ typedef struct pc_waiter {
     double since, next_probe, next_idle;
     int left_early; /* a rank that seems to have left without making this call, or -1 */
     bool reported;
+    pc_doorbell *doorbell; /* set it before a pc_sleep that a rank of this host will end by ringing it */
+    uint32_t rings_seen;
     pc_sleeper *sleeper; /* while surveys show it */
 } pc_waiter;
 
@@ -83,8 +86,8 @@ static inline bool pc_spin_briefly(pc_waiter *w) {
     return pc_yield(w, true);
 }
 
-/* Sleeps until one of `fds` is ready or a moment has passed. `peers` are those awaited. Nonzero
- * means that the monitor has failed or that `idle` said to stop. */
+/* Sleeps until one of `fds` is ready, the doorbell rings or a moment has passed.
+ * `peers` are those awaited. Nonzero means that the monitor has failed or that `idle` said to stop. */
 int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds, int fd_count);
 
 /* Shows surveys that we have waited for `peer` from `since` on, and reports that once it has lasted. Nonzero ends the

@@ -38,6 +38,7 @@ static int sleep_on(pc_transport **transports, pc_waiter *w, const pc_message *m
         pc_transport *transport = transports[m->peer];
         int fd = transport->descriptor && !m->error ? transport->descriptor(transport, m) : -1;
         if (fd >= 0) fds[fd_count++] = (struct pollfd){fd, m->sending ? POLLOUT : POLLIN, 0};
+        if (transport->doorbells) w->doorbell = &transport->doorbells[m->channel];
         peers[peer_count++] = m->peer;
         if (m->error) pc_report_broken(w->monitor, transport, m, w->call, w->since);
     }

@@ -18,7 +18,10 @@ pc_matcher *pc_matcher_open(pc_monitor *monitor, pc_transport *const *transports
     matcher->monitor = monitor;
     matcher->fits = fits;
     matcher->active = (int *)(matcher->peers + size);
-    for (size_t peer = 0; peer < size; peer++) matcher->peers[peer].transport = transports[peer];
+    for (size_t peer = 0; peer < size; peer++) {
+        matcher->peers[peer].transport = transports[peer];
+        if (transports[peer]->doorbells) matcher->doorbell = &transports[peer]->doorbells[PC_P2P_CHANNEL];
+    }
     pthread_mutex_init(&matcher->lock, NULL);
     pthread_cond_init(&matcher->wake, NULL);
     return matcher;
@@ -149,6 +152,7 @@ static int sleep_on(pc_matcher *matcher, pc_waiter *w, pc_transfer *t, double se
     matcher->polled = count;
     matcher->spinners--;
     pc_matcher_unlock(matcher);
+    w->doorbell = matcher->doorbell;
     if (!stop && !is_over(t)) stop = pc_sleep(w, peers, count ? count : 1, fds, count);
     pc_matcher_lock(matcher);
     matcher->polled = false;
@@ -162,7 +166,11 @@ static int sleep_on(pc_matcher *matcher, pc_waiter *w, pc_transfer *t, double se
  * A probe does neither: its caller is often a server thread beside one that computes, and the scheduler gives a
  * core back at once to a thread that slept, but not to one that yielded. */
 static bool spin(pc_waiter *w, bool peeks, bool bulk) {
-    if (peeks) return pc_start_sleeping(w), false;
+    if (peeks) {
+        w->in_background = true;
+        pc_start_sleeping(w);
+        return false;
+    }
     return w->in_background || bulk ? pc_spin_briefly(w) : pc_spin(w);
 }
 

@@ -48,6 +48,7 @@ typedef struct {
 struct pc_matcher {
     pc_monitor *monitor;
     bool (*fits)(const void *message, const void *receive);
+    pc_doorbell *doorbell; /* if there are peers on this host */
     pthread_mutex_t lock;
     _Atomic int contenders; /* threads that wait for the lock */
 

@@ -28,10 +28,15 @@ void pc_slots_close(pc_slots *slots) {
     free(slots);
 }
 
+static int sleep_on(pc_slots *slots, pc_waiter *w, int rank) {
+    w->doorbell = &slots->ranks[rank].doorbell;
+    return pc_sleep(w, &rank, 1, NULL, 0);
+}
+
 int pc_slots_wait_for_finish(pc_slots *slots, pc_waiter *w, uint64_t step, int rank) {
     uint64_t *known = &slots->known_finished[rank];
     while ((*known = atomic_load_explicit(&slots->ranks[rank].finished, memory_order_acquire)) <= step)
-        if (!pc_spin(w) && pc_sleep(w, &rank, 1, NULL, 0)) return -1;
+        if (!pc_spin(w) && sleep_on(slots, w, rank)) return -1;
     pc_wait_end(w);
     return 0;
 }
@@ -68,7 +73,7 @@ uint64_t pc_slots_wait_for_publish(pc_slots *slots, pc_waiter *w, uint64_t step,
         /* The scheduler may put several ranks on one core even if there are enough cores. */
         if (w->polls == SAME_CORE_SPINS && w->spins > SAME_CORE_SPINS && is_core_needed(slots, step))
             w->polls = w->spins;
-        if (!pc_spin(w) && pc_sleep(w, &rank, 1, NULL, 0)) return 0;
+        if (!pc_spin(w) && sleep_on(slots, w, rank)) return 0;
     }
     pc_wait_end(w);
     return sequence;
@@ -90,6 +95,6 @@ int pc_slots_confirm(pc_slots *slots, pc_waiter *w, bool done) {
     pc_slots_finish(slots, step);
     for (int rank = 0; rank < slots->size; rank++)
         while (atomic_load(&slots->ranks[rank].aborted)) /* wait for its fault to reach us */
-            if (!pc_spin(w) && pc_sleep(w, &rank, 1, NULL, 0)) return -1;
+            if (!pc_spin(w) && sleep_on(slots, w, rank)) return -1;
     return done ? 0 : PC_DECLINED;
 }

@@ -30,6 +30,7 @@ typedef struct {
     _Alignas(PC_LINE) _Atomic uint64_t finished; /* how many steps it has finished */
     _Alignas(PC_LINE) _Atomic bool aborted; /* it failed in a call in which peers used its arrays */
     _Atomic int core; /* 1 + the core on which it last had to wait */
+    pc_doorbell doorbell; /* it rings when the rank publishes or finishes */
     pc_slot ring[PC_SLOTS];
 } pc_rank_slots;
 
@@ -83,6 +84,7 @@ static inline void pc_slots_publish(pc_slots *slots, pc_waiter *w, uint64_t step
     pc_slot *slot = pc_slot_of(slots, step, slots->rank);
     slot->history_hash = w->history_hash;
     atomic_store_explicit(&slot->sequence, (step + 1) * PC_SLOTS + (step - slots->finished), memory_order_release);
+    pc_doorbell_ring(&slots->ranks[slots->rank].doorbell);
     pc_count_bytes(&w->bytes_sent, written);
 }
 
@@ -102,4 +104,5 @@ static inline const char *pc_slots_read(pc_slots *slots, pc_waiter *w, uint64_t 
 static inline void pc_slots_finish(pc_slots *slots, uint64_t step) {
     slots->finished = slots->known_finished[slots->rank] = step + 1;
     atomic_store_explicit(&slots->ranks[slots->rank].finished, step + 1, memory_order_release);
+    pc_doorbell_ring(&slots->ranks[slots->rank].doorbell);
 }

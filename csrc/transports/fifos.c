@@ -18,6 +18,7 @@ typedef struct {
 
 typedef struct {
     pc_transport transport;
+    pc_doorbell (*doorbells)[2]; /* by local rank and channel */
     char *memory;
     size_t capacity;
     pc_copy_tuner tuners[2]; /* by channel, since each has a thread of its own */
@@ -33,8 +34,10 @@ static size_t capacity_for(int local_size) {
     return capacity;
 }
 
+static size_t doorbells_size(int local_size) { return (size_t)local_size * sizeof(pc_doorbell[2]); }
+
 size_t pc_fifos_size(int local_size) {
-    return fifo_count(local_size) * (sizeof(fifo) + capacity_for(local_size));
+    return doorbells_size(local_size) + fifo_count(local_size) * (sizeof(fifo) + capacity_for(local_size));
 }
 
 static fifo *fifo_for(const fifos *all, const pc_message *m) {
@@ -80,6 +83,7 @@ static void move(pc_transport *transport, pc_message *m) {
         if (!size) return;
         copy(all, ring, m, position, size);
         atomic_store_explicit(own, position + size, memory_order_release);
+        pc_doorbell_ring(&all->doorbells[all->local_ranks[m->peer]][m->channel]);
     }
 }
 
@@ -89,10 +93,12 @@ pc_transport *pc_fifos_open(char *memory, int local_rank, int local_size, const 
     fifos *all = malloc(sizeof *all + (size_t)size * sizeof(int));
     if (!all) return NULL;
     *all = (fifos){.transport = {.move = move, .close = close_fifos},
-                   .memory = memory,
+                   .doorbells = (void *)memory,
+                   .memory = memory + doorbells_size(local_size),
                    .capacity = capacity_for(local_size),
                    .local_rank = local_rank,
                    .local_size = local_size};
+    all->transport.doorbells = all->doorbells[local_rank];
     memcpy(all->local_ranks, local_ranks, (size_t)size * sizeof(int));
     return &all->transport;
 }

@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <sys/uio.h>
 
+#include "base/doorbell.h"
+
 /* Point-to-point messages have a channel of their own, since they may be received long after
  * collectives that were called later. */
 enum pc_channel { PC_COLLECTIVE_CHANNEL, PC_P2P_CHANNEL };
@@ -33,6 +35,7 @@ struct pc_transport {
     void (*move)(pc_transport *transport, pc_message *m); /* moves as much as it can without blocking */
     void (*close)(pc_transport *transport);
     /* The rest may be NULL. */
+    pc_doorbell *doorbells; /* one for each channel, which rings when a peer has moved something of ours */
     int (*descriptor)(pc_transport *transport, const pc_message *m); /* to sleep on, or -1 */
     bool (*flushed)(pc_transport *transport, int peer); /* would our messages outlive this process? */
     void (*describe)(pc_transport *transport, int error, char text[PC_ERROR_BYTES]); /* as strerror */
