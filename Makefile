@@ -59,7 +59,7 @@ $(VENV)/.installed: pyproject.toml setup.py pycollective/_core/codes.py $(shell 
 # Pinned, since the tests use parts of Ray and Dask that are not public.
 $(VENV)/.systems: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install --quiet 'torch==2.13.0' 'pyspark==4.3.*' pyarrow 'ray==2.61.*' \
-		'dask[array,dataframe,distributed]==2026.11.*' lightgbm
+		'dask[array,dataframe,distributed]==2026.11.*' lightgbm 'lightning==2.6.*' 'accelerate==1.16.*'
 	touch $@
 
 $(VENV)/.linters: | $(VENV)/bin/python

@@ -1,5 +1,6 @@
 """DistributedDataParallel on the "pycollective" backend, checked against one process.
 
+pycollective run -n 2 examples/on_torch.py
 torchrun --nproc-per-node 2 examples/on_torch.py
 """
 

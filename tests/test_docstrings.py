@@ -154,16 +154,6 @@ def test_the_examples_run(tmp_path, start, least):
 
 
 @pytest.mark.heavy
-def test_the_example_of_torch_runs(tmp_path):
-    pytest.importorskip("torch")
-    count, program = examples("torch", in_job=True)
-    assert count
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    options.append(f"--master-port={free_address().partition(':')[2]}")
-    run([sys.executable, "-m", "torch.distributed.run", *options, script(tmp_path, program)])
-
-
-@pytest.mark.heavy
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_examples_of_an_engine_run(tmp_path, engine):

@@ -119,6 +119,8 @@ def _launches() -> list[Launch]:
     address = Address.parse(text) if text else None
     own, foreign = _told_by("pycollective", "PYCOLLECTIVE_RANK", "PYCOLLECTIVE_SIZE"), _foreign()
     if address and own.rank is not None and own.size is not None:
+        # Our launcher sets torch's variables too, and they describe no second job.
+        foreign = [one for one in foreign if not (_is_by_hand(one) and one.rank == own.rank)]
         return [own._replace(address=address, has_mpi=False), *foreign]
     if own.rank is None and own.size is None:
         if not address:

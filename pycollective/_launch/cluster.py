@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pycollective._bootstrap import cores, network
 from pycollective._bootstrap.launchers import Address
+from pycollective._launch import torchrun
 from pycollective._launch.remote import RemoteHost
 from pycollective._launch.supervisor import Supervisor
 from pycollective._version import VERSION
@@ -89,16 +90,19 @@ def start(
     first = places[0].host
     listener = network.listen(None) if is_here(first) else None
     port = listener.getsockname()[1] if listener else handshakes[first]["port"]
-    for host, ranks in places:
+    local = {host: supervisor.add_local_host() for host, _ in places if host not in remote}
+    store_port = local[first].store_port if listener else handshakes[first]["store_port"]
+    for number, (host, ranks) in enumerate(places):
         # An address that ssh has just used is better than a name, which may be only an alias.
         via = first if first in remote else host if host in remote else next(iter(remote))
         ends = handshakes[via]["ends"]
         address = network.plain(ends[0 if listener else 1]) if ends else first.rpartition("@")[2]
         own = env | {"PYCOLLECTIVE_ADDRESS": str(Address(address, (port,)))}
+        own |= torchrun.host_variables(number, address, store_port)
         if host in remote:
             remote[host].start(arguments, own)
         else:
-            supervisor.add_local_host().start(ranks, command, own, listener, stdin=True)
+            local[host].start(ranks, command, own, listener, stdin=True)
     if listener:
         listener.close()
 

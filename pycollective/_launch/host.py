@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from pycollective._bootstrap import cores, supervisor_link
+from pycollective._launch import torchrun
 
 PARENT_DEATH_SIGNAL = str(Path(__file__).with_name("parent_death_signal.py"))
 
@@ -84,6 +85,8 @@ class LocalHost:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._links: dict[int, socket.socket] = {}
         self.running: set[int] = set()
+        self._reservation = torchrun.reserve_port()
+        self.store_port: int = self._reservation.getsockname()[1]
 
     def start(
         self,
@@ -110,10 +113,11 @@ class LocalHost:
             if rank == 0 and listener:
                 sockets[supervisor_link.LISTENER] = listener.fileno()
             links = {name: supervisor_link.describe(fd) for name, fd in sockets.items()}
+            own = torchrun.rank_environment(env, rank, ranks)
             with theirs:
                 process = self._processes[rank] = subprocess.Popen(
                     [sys.executable, "-I", "-S", PARENT_DEATH_SIGNAL, str(os.getpid()), *arguments],
-                    env={**env, **links, "PYCOLLECTIVE_RANK": str(rank)},
+                    env={**own, **links, "PYCOLLECTIVE_RANK": str(rank)},
                     stdin=None if stdin and rank == 0 else subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
@@ -154,6 +158,7 @@ class LocalHost:
         for process in self._processes.values():
             process.wait()
         self._processes.clear()
+        self._reservation.close()
 
 
 def _status(process: subprocess.Popen[bytes]) -> int | None:

@@ -118,7 +118,7 @@ def agent(listens: bool) -> None:
     port = listener.getsockname()[1] if listener else None
     # The launcher's address and this host's, as the ssh connection has them.
     ends = os.environ.get("SSH_CONNECTION", "").split()[0:3:2]
-    _write({"version": VERSION, "port": port, "ends": ends})
+    _write({"version": VERSION, "port": port, "store_port": host.store_port, "ends": ends})
 
     def execute(line: bytes) -> None:
         request = json.loads(line)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pycollective._bootstrap import network, supervisor_link
 from pycollective._errors import Blame, root_cause
+from pycollective._launch import torchrun
 from pycollective._launch.host import Command, Event, EventLoop, Host, LocalHost
 from pycollective._launch.output import LineRelay
 
@@ -79,8 +80,9 @@ class Supervisor:
     def start_here(self, command: Command, stdin: bool = False) -> None:
         with network.listen(network.LOOPBACK) as listener:
             address = {"PYCOLLECTIVE_ADDRESS": f"{network.LOOPBACK}:{listener.getsockname()[1]}"}
-            ranks = range(len(self.ranks))
-            self.add_local_host().start(ranks, command, self.env | address, listener, stdin)
+            host = self.add_local_host()
+            env = self.env | address | torchrun.host_variables(0, network.LOOPBACK, host.store_port)
+            host.start(range(len(self.ranks)), command, env, listener, stdin)
 
     def handle(self, event: Event) -> None:
         rank = self.ranks[event.rank]

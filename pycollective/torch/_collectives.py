@@ -3,10 +3,9 @@
 They work in place. As in Gloo, those that only move data check a tensor's length, not its shape.
 """
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,16 +25,23 @@ _NAMES: dict[str, Op] = {
 }  # fmt: skip
 _OPS = {int(getattr(dist.ReduceOp, theirs)): ours for theirs, ours in _NAMES.items()}
 _LOGICAL: dict[Op, Op] = {"sum": "or", "prod": "and"}
+NOTHING = torch.empty(0, device="cpu")  # a barrier's operand, from which torch tells the device
 
 
-@contextlib.contextmanager
-def _checking(comm: Communicator) -> Iterator[None]:
+class _Checking:
     """Reports an error in the block to the other ranks, as a call with a bad argument."""
-    try:
-        yield
-    except Exception as error:
-        comm._engine.refuse(error)
-        raise
+
+    __slots__ = ("_comm",)
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._comm._engine.refuse(error)
 
 
 def _op(op: Any, tensor: Any) -> Op:
@@ -94,23 +100,31 @@ def _one_for_each(comm: Communicator, tensors: Sequence[Any]) -> Sequence[Any]:
 
 
 def _deliver(comm: Communicator, targets: list[Target], values: list[Array]) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         for source, (target, value) in enumerate(zip(targets, values, strict=True)):
             target.fill(value, source)
 
 
-def allreduce(comm: Communicator, tensors: list[Any], op: Any) -> None:
-    if len(tensors) == 1 and tensors[0].is_sparse:
-        return _allreduce_sparse(comm, tensors[0], op)
-    with _checking(comm):
+def allreduce(comm: Communicator, tensor: Any, op: Any) -> None:
+    if tensor.is_sparse:
+        return _allreduce_sparse(comm, tensor, op)
+    with _Checking(comm):
+        name, x = _op(op, tensor), _writable(tensor)
+    comm.allreduce(x, name, out=x)
+
+
+def allreduce_each(comm: Communicator, tensors: list[Any], op: Any) -> None:
+    if len(tensors) == 1:
+        return allreduce(comm, tensors[0], op)
+    with _Checking(comm):
         name, views = _op(op, tensors[0]), tuple(map(_writable, tensors))
-    for x in views if len(views) == 1 or name in ("min", "max") else [views]:
+    for x in views if name in ("min", "max") else [views]:
         comm.allreduce(x, name, out=x)
 
 
 def _allreduce_sparse(comm: Communicator, tensor: Any, op: Any) -> None:
     """Reduces a sparse COO tensor, which DistributedDataParallel uses for sparse embeddings."""
-    with _checking(comm):
+    with _Checking(comm):
         name, shape = _op(op, tensor), tuple(tensor.shape[: tensor.sparse_dim()])
         places = np.ravel_multi_index(tuple(TENSORS.to_host(tensor._indices())), shape)
         own = Sparse(places, TENSORS.to_host(tensor._values()))
@@ -126,50 +140,65 @@ def _allreduce_sparse(comm: Communicator, tensor: Any, op: Any) -> None:
 
 
 def reduce(comm: Communicator, tensor: Any, op: Any, root: int) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         name, x = _op(op, tensor), _writable(tensor)
     comm.reduce(x, name, root=root, out=x)
 
 
 def broadcast(comm: Communicator, tensor: Any, root: int) -> None:
     if comm.rank == root:
-        with _checking(comm):
+        with _Checking(comm):
             x = flat(tensor)
         comm.broadcast(x, root=root, out=x)
         return
-    with _checking(comm):
+    with _Checking(comm):
         target = Target(tensor)
     target.receive(comm.broadcast, None, root=root)
 
 
 def allgather(comm: Communicator, outputs: list[Any], tensor: Any) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         x, targets = flat(tensor), list(map(Target, _one_for_each(comm, outputs)))
     _deliver(comm, targets, comm.allgather(x))
 
 
+def allgather_each(comm: Communicator, outputs: list[list[Any]], tensors: list[Any]) -> None:
+    """`outputs` has a list for each rank."""
+    with _Checking(comm):
+        pairs = list(zip(zip(*outputs, strict=True), tensors, strict=True))
+    for column, tensor in pairs:
+        allgather(comm, list(column), tensor)
+
+
 def allgather_into(comm: Communicator, output: Any, tensor: Any) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         x, target = flat(tensor), Target(output)
     target.receive(comm.allgather, x)
 
 
+def allgather_into_each(comm: Communicator, outputs: list[Any], tensors: list[Any]) -> None:
+    with _Checking(comm):
+        pairs = list(zip(outputs, tensors, strict=True))
+    for output, tensor in pairs:
+        allgather_into(comm, output, tensor)
+
+
 def gather(comm: Communicator, outputs: list[Any], tensor: Any, root: int) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         x = flat(tensor)
         targets = list(map(Target, _one_for_each(comm, outputs) if comm.rank == root else ()))
     _deliver(comm, targets, comm.gather(x, root=root) or [])
 
 
 def scatter(comm: Communicator, output: Any, tensors: list[Any], root: int) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         target = Target(output)
         shares = list(map(flat, _one_for_each(comm, tensors))) if comm.rank == root else None
     target.receive(comm.scatter, shares, root=root)
 
 
 def reduce_scatter(comm: Communicator, output: Any, tensors: list[Any], op: Any) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         name, target = _op(op, output), Target(output)
         shares = list(map(flat, _one_for_each(comm, tensors)))
         x, counts = np.concatenate(shares, casting="no"), list(map(len, shares))
@@ -177,7 +206,7 @@ def reduce_scatter(comm: Communicator, output: Any, tensors: list[Any], op: Any)
 
 
 def reduce_scatter_from(comm: Communicator, output: Any, tensor: Any, op: Any) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         name, target, x = _op(op, output), Target(output), flat(tensor)
         if x.size != comm.size * target.flat.size:
             raise ValueError(
@@ -187,8 +216,17 @@ def reduce_scatter_from(comm: Communicator, output: Any, tensor: Any, op: Any) -
     target.receive(comm.reduce_scatter, x, name)
 
 
+def reduce_scatter_from_each(
+    comm: Communicator, outputs: list[Any], tensors: list[Any], op: Any
+) -> None:
+    with _Checking(comm):
+        pairs = list(zip(outputs, tensors, strict=True))
+    for output, tensor in pairs:
+        reduce_scatter_from(comm, output, tensor, op)
+
+
 def alltoall(comm: Communicator, outputs: list[Any], tensors: list[Any]) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         targets = list(map(Target, _one_for_each(comm, outputs)))
         shares = list(map(flat, _one_for_each(comm, tensors)))
     _deliver(comm, targets, comm.alltoall(shares))
@@ -209,6 +247,10 @@ def _split(comm: Communicator, tensor: Any, rows: list[int]) -> list[Any]:
 def alltoall_rows(
     comm: Communicator, output: Any, tensor: Any, output_rows: list[int], rows: list[int]
 ) -> None:
-    with _checking(comm):
+    with _Checking(comm):
         outputs, tensors = _split(comm, output, output_rows), _split(comm, tensor, rows)
     alltoall(comm, outputs, tensors)
+
+
+def barrier(comm: Communicator, _: Any) -> None:
+    comm.barrier()

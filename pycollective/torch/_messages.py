@@ -39,6 +39,9 @@ class Messages:
         self._posted.append(request)
         return request
 
+    def recv_any(self, tensor: Any, tag: int) -> "RecvRequest":
+        return self.recv(tensor, None, tag)
+
     def poll(self) -> None:
         """Matches each message that has arrived with the oldest posted request for it."""
         with self._lock:

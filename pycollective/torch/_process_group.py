@@ -5,7 +5,7 @@ renamed a method, it has both names.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,18 +13,14 @@ import torch
 import torch.distributed as dist
 
 from pycollective._comm import lifecycle
-from pycollective._comm.communicator import Communicator
 from pycollective.torch import _collectives as ours
-from pycollective.torch import _joining
+from pycollective.torch import _joining, _operators, _profiling
+from pycollective.torch._compiler import uncompiled
 from pycollective.torch._messages import Messages
+from pycollective.torch._operators import tensors_of
 from pycollective.torch._work import Done, Submitted, Tensors
 
 NAME = "pycollective"
-
-
-def _each(comm: Communicator, fn: Callable[..., None], pairs: Any, *arguments: Any) -> None:
-    for pair in pairs:
-        fn(comm, *pair, *arguments)
 
 
 def _op(opts: Any) -> Any:
@@ -37,21 +33,20 @@ def _root(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
-def _listed(tensors: Any) -> Tensors:
-    return tensors if isinstance(tensors, list) else [tensors]
-
-
 def _row(tensors: list[Any]) -> Tensors:
     """Returns the list of one tensor for each rank, which torch may pass inside another list."""
     return _only(tensors) if tensors and isinstance(tensors[0], list) else tensors
 
 
 def _only(items: Any) -> Any:
-    if len(items := _listed(items)) != 1:
+    if not isinstance(items, list):
+        return items
+    if len(items) != 1:
         raise ValueError(f"This call takes one tensor on each rank, not {len(items)}.")
     return items[0]
 
 
+@uncompiled
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """A process group, which is a job of its own since only its members take part in making it."""
 
@@ -61,79 +56,86 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._messages = Messages(self._comm, timeout.total_seconds())
         self._name = self._description = ""
 
-    def _call(self, opts: Any, results: Tensors, fn: Callable[..., None], *arguments: Any) -> Done:
-        comm = self._comm
+    def _call(self, fn: Any, opts: Any, operands: Sequence[Any], *options: Any) -> Any:
+        """Makes a collective call. The first operand holds the tensors that it fills."""
+        async_op = getattr(opts, "asyncOp", True)
+        if not _operators.is_needed(operands):
+            return self._start(fn, async_op, operands, options)
+        title, operator = _operators.COLLECTIVES[fn]
+
+        def start(operands: Sequence[Any]) -> Done:
+            run = _profiling.timed(title, tensors_of(operands[-1:]), fn)
+            return self._start(run, async_op, operands, options)
+
+        return _operators.dispatch(operator, self, operands, options, async_op, start)
+
+    def _start(
+        self, fn: Callable[..., None], async_op: bool, operands: Sequence[Any], options: Any
+    ) -> Done:
+        comm, results = self._comm, tensors_of(operands[:1])
         # A future's callback runs in the background, and may wait there for a call that it makes.
-        if getattr(opts, "asyncOp", True) and not comm._group.submit_queue.is_worker():
-            return Submitted(results, comm.submit(fn, comm, *arguments))
+        if async_op and not comm._group.submit_queue.is_worker():
+            return Submitted(results, comm.submit(fn, comm, *operands, *options))
         comm._engine.catch_up()
-        fn(comm, *arguments)
+        fn(comm, *operands, *options)
         return Done(results)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Done:
-        return self.allreduce_coalesced([_only(tensors)], opts)
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+        return self._call(ours.allreduce, opts, [_only(tensors)], _op(opts))
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Done:
-        return self._call(opts, tensors, ours.allreduce, tensors, _op(opts))
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
+        return self._call(ours.allreduce_each, opts, [tensors], _op(opts))
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Done:
-        arguments = _only(tensors), _op(opts if hasattr(opts, "reduceOp") else op), _root(opts)
-        return self._call(opts, _listed(tensors), ours.reduce, *arguments)
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Any:
+        op = _op(opts if hasattr(opts, "reduceOp") else op)
+        return self._call(ours.reduce, opts, [_only(tensors)], op, _root(opts))
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Done:
-        return self._call(opts, _listed(tensors), ours.broadcast, _only(tensors), _root(opts))
+    def broadcast(self, tensors: Any, opts: Any = None) -> Any:
+        return self._call(ours.broadcast, opts, [_only(tensors)], _root(opts))
 
-    def allgather(self, outputs: list[Any], tensors: Any, opts: Any = None) -> Done:
-        return self._call(opts, _row(outputs), ours.allgather, _row(outputs), _only(tensors))
+    def allgather(self, outputs: list[Any], tensors: Any, opts: Any = None) -> Any:
+        return self._call(ours.allgather, opts, [_row(outputs), _only(tensors)])
 
     def allgather_coalesced(
         self, outputs: list[Tensors], tensors: Tensors, opts: Any = None
-    ) -> Done:
-        """`outputs` has a list for each rank."""
-        pairs = zip(zip(*outputs, strict=True), tensors, strict=True)
-        results = [tensor for row in outputs for tensor in row]
-        return self._call(opts, results, _each, ours.allgather, list(pairs))
+    ) -> Any:
+        return self._call(ours.allgather_each, opts, [outputs, tensors])
 
-    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Done:
-        return self._call(opts, [output], ours.allgather_into, output, tensor)
+    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
+        return self._call(ours.allgather_into, opts, [output, tensor])
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
-    ) -> Done:
-        pairs = list(zip(outputs, tensors, strict=True))
-        return self._call(opts, outputs, _each, ours.allgather_into, pairs)
+    ) -> Any:
+        return self._call(ours.allgather_into_each, opts, [outputs, tensors])
 
-    def gather(self, outputs: list[Any], tensors: Any, opts: Any = None) -> Done:
-        results = _row(outputs)
-        return self._call(opts, results, ours.gather, results, _only(tensors), _root(opts))
+    def gather(self, outputs: list[Any], tensors: Any, opts: Any = None) -> Any:
+        return self._call(ours.gather, opts, [_row(outputs), _only(tensors)], _root(opts))
 
-    def scatter(self, outputs: Any, tensors: list[Any], opts: Any = None) -> Done:
-        arguments = _only(outputs), _row(tensors), _root(opts)
-        return self._call(opts, _listed(outputs), ours.scatter, *arguments)
+    def scatter(self, outputs: Any, tensors: list[Any], opts: Any = None) -> Any:
+        return self._call(ours.scatter, opts, [_only(outputs), _row(tensors)], _root(opts))
 
-    def reduce_scatter(self, outputs: Any, tensors: list[Any], opts: Any = None) -> Done:
-        arguments = _only(outputs), _row(tensors), _op(opts)
-        return self._call(opts, _listed(outputs), ours.reduce_scatter, *arguments)
+    def reduce_scatter(self, outputs: Any, tensors: list[Any], opts: Any = None) -> Any:
+        return self._call(ours.reduce_scatter, opts, [_only(outputs), _row(tensors)], _op(opts))
 
-    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Done:
-        return self._call(opts, [output], ours.reduce_scatter_from, output, tensor, _op(opts))
+    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
+        return self._call(ours.reduce_scatter_from, opts, [output, tensor], _op(opts))
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
-    ) -> Done:
-        pairs = list(zip(outputs, tensors, strict=True))
-        return self._call(opts, outputs, _each, ours.reduce_scatter_from, pairs, _op(opts))
+    ) -> Any:
+        return self._call(ours.reduce_scatter_from_each, opts, [outputs, tensors], _op(opts))
 
-    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Done:
-        return self._call(opts, outputs, ours.alltoall, outputs, tensors)
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Any:
+        return self._call(ours.alltoall, opts, [outputs, tensors])
 
     def all_to_all_single(
         self, output: Any, tensor: Any, output_rows: list[int], rows: list[int], opts: Any = None
-    ) -> Done:
-        return self._call(opts, [output], ours.alltoall_rows, output, tensor, output_rows, rows)
+    ) -> Any:
+        return self._call(ours.alltoall_rows, opts, [output, tensor], output_rows, rows)
 
-    def barrier(self, opts: Any = None) -> Done:
-        return self._call(opts, [], Communicator.barrier)
+    def barrier(self, opts: Any = None) -> Any:
+        return self._call(ours.barrier, opts, [ours.NOTHING])
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -141,14 +143,25 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def send(self, tensors: Tensors, dest: int, tag: int) -> Done:
-        return self._messages.send(_only(tensors), dest, tag)
+    def _post(self, fn: Callable[..., Done], name: str, tensors: Tensors, *options: int) -> Any:
+        """Posts a send or a receive. As in Gloo, it does not wait for collectives under way."""
 
-    def recv(self, tensors: Tensors, source: int, tag: int) -> Done:
-        return self._messages.recv(_only(tensors), source, tag)
+        def start(operands: Sequence[Any]) -> Done:
+            return fn(*operands, *options)
 
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Done:
-        return self._messages.recv(_only(tensors), None, tag)
+        if not _operators.is_needed(operands := [_only(tensors)]):
+            return start(operands)
+        operator = _operators.Operator(name, nested=True)
+        return _operators.dispatch(operator, self, operands, options, True, start)
+
+    def send(self, tensors: Tensors, dest: int, tag: int) -> Any:
+        return self._post(self._messages.send, "send", tensors, dest, tag)
+
+    def recv(self, tensors: Tensors, source: int, tag: int) -> Any:
+        return self._post(self._messages.recv, "recv_", tensors, source, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
+        return self._post(self._messages.recv_any, "recv_any_source_", tensors, tag)
 
     def shutdown(self) -> None:
         try:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from pycollective._errors import CollectiveTimeout
+from pycollective.torch._compiler import uncompiled
 
 Tensors = list[Any]
 
@@ -24,6 +25,7 @@ def timeout_error(timeout: float | None, ranks: Iterable[int] = ()) -> Collectiv
     )
 
 
+@uncompiled
 class Done(dist.Work):  # type: ignore[misc]
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
@@ -51,6 +53,7 @@ class Done(dist.Work):  # type: ignore[misc]
         return future
 
 
+@uncompiled
 class Submitted(Done):
     def __init__(self, tensors: Tensors, future: concurrent.futures.Future[Any]) -> None:
         super().__init__(tensors)

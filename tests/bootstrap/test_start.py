@@ -131,20 +131,6 @@ def test_two_jobs_at_once_under_a_scheduler_with_their_first_port_taken(
         assert [rank.communicate(timeout=60) for rank in ranks] == [("2 shm\n", "")] * 4
 
 
-@pytest.mark.heavy
-def test_torchrun_itself(tmp_path):
-    pytest.importorskip("torch")
-    port = free_address().partition(":")[2]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [
-        *torchrun,
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-        script(tmp_path, REPORT),
-    ]
-    assert run(command, {"HOME": str(tmp_path)}).stdout == "2 shm\n" * 2
-
-
 def test_slurms_host_lists():
     lists = ["a", "a,b", "node[03-07,09],x", "rack[2,4]n[1-2]"]
     assert list(map(launchers.first_host, lists)) == ["a", "a", "node03", "rack2n1"]

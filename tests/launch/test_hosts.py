@@ -232,6 +232,15 @@ def test_ssh_with_arguments_as_they_are(over_ssh, machines, tmp_path):
     commands = [p.info["cmdline"] for p in psutil.process_iter(["cmdline"])]
     assert token not in str(commands)
     assert os.environ["CHOSEN"] == "a'b"
+
+    names = "RANK", "GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE"
+    assert "".join(os.environ[name] for name in names) == ["00023", "10123", "21013"][comm.rank]
+    import socket
+    store = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    server = comm.rank or socket.create_server(("", store[1]))
+    comm.barrier()
+    socket.create_connection(store).close()
+    comm.barrier()
     """
     )
     hostfile, word = tmp_path / "hosts", "$(touch x); 'a  b\""

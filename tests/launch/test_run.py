@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -9,7 +10,8 @@ import time
 import pytest
 
 import pycollective as pc
-from pycollective._bootstrap import cores
+from pycollective._bootstrap import cores, launchers
+from pycollective._launch import torchrun
 from tests.processes import run, script, started
 
 
@@ -87,6 +89,25 @@ def test_blas_threads_are_divided_unless_set(monkeypatch):
     assert pc.run(threads, 2) == [str(max(cores.usable() // 2, 1))] * 2
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert pc.run(threads, 2) == [None] * 2
+
+
+def test_ranks_get_torchruns_variables(monkeypatch):
+    def variables(comm):
+        if comm.rank == 0:  # as torch's store does
+            socket.create_server(("", int(os.environ["MASTER_PORT"]))).close()
+        names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR"
+        assert "TORCHELASTIC_USE_AGENT_STORE" not in os.environ
+        assert comm.broadcast(os.environ["MASTER_PORT"]) == os.environ["MASTER_PORT"] != "1"
+        os.environ["MASTER_PORT"] = "2"
+        assert launchers.detect().launcher == "pycollective" and len(launchers._launches()) == 1
+        return " ".join(os.environ[name] for name in names)
+
+    outer = {"RANK": "5", "WORLD_SIZE": "6", "MASTER_PORT": "1"}
+    for name, value in {**outer, "TORCHELASTIC_USE_AGENT_STORE": "True"}.items():
+        monkeypatch.setenv(name, value)
+    assert pc.run(variables, 2) == ["0 0 2 2 0 127.0.0.1", "1 1 2 2 0 127.0.0.1"]
+    monkeypatch.delenv("WORLD_SIZE")
+    assert torchrun.host_variables(0, "here", 2)["MASTER_PORT"] == "1"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

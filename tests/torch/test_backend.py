@@ -7,9 +7,11 @@ import sys
 import pytest
 
 from tests import hosts
-from tests.processes import ROOT, free_address, run, script, started
+from tests.processes import ROOT, free_address, launcher, run, script, started
+from tests.test_docstrings import examples
 from tests.test_examples import blocks
 
+JOBS = ROOT / "tests" / "torch"
 ENV = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 
 
@@ -31,19 +33,26 @@ def test_without_torch_it_says_what_to_install():
 
 @needs_torch
 def test_every_call_agrees_with_gloo(tmp_path):
-    done = run(torchrun(3, ROOT / "tests" / "torch" / "torch_job.py", tmp_path), ENV, timeout=170)
+    done = run([*launcher("run", 3), JOBS / "torch_job.py", tmp_path], ENV, timeout=170)
     assert done.stdout == "3 agree\n" * 3
 
 
 @needs_torch
 def test_the_example():
-    assert "agree" in run(torchrun(2, ROOT / "examples" / "on_torch.py"), ENV, timeout=170).stdout
+    assert "agree" in run([*launcher("run", 2), ROOT / "examples" / "on_torch.py"], ENV).stdout
 
 
 @needs_torch
-def test_the_manual(tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks(ROOT / "docs" / "systems" / "pytorch.md")))
-    run(torchrun(2, tmp_path / "page.py"), {**ENV, "HOME": str(tmp_path)}, timeout=170)
+@pytest.mark.timeout(300)
+def test_frameworks_the_manual_and_the_docstring_under_torchrun(tmp_path):
+    if not all(map(importlib.util.find_spec, ("lightning", "accelerate"))):
+        pytest.skip("it needs lightning and accelerate")
+    page = script(tmp_path, "\n".join(blocks(ROOT / "docs" / "systems" / "pytorch.md")))
+    count, docstring = examples("torch", in_job=True)
+    command = torchrun(2, JOBS / "frameworks_job.py", page, script(tmp_path, docstring))
+    offline = {"HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    done = run(command, {**ENV, **offline}, timeout=290, cwd=tmp_path)
+    assert count and done.stdout.count("frameworks agree") == 2
 
 
 WITHOUT_A_LAUNCHER = """

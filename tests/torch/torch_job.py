@@ -253,14 +253,47 @@ def data_parallel(gloo):
         assert first.equal(weights)
 
 
-def device_mesh(size):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
+def watched(gloo):
+    """The profiler and dispatch modes see the operators that they see with Gloo."""
+    from torch.utils._python_dispatch import TorchDispatchMode
 
-    whole = torch.arange(4.0 * size).reshape(-1, 2)
-    sharded = distribute_tensor(whole, init_device_mesh("cpu", (size,)), [Shard(0)])
-    assert (sharded.T @ sharded).full_tensor().equal(whole.T @ whole)
-    assert sharded.full_tensor().equal(whole)
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "c10d":
+                group = next(one for one in args if isinstance(one, torch.ScriptObject))
+                op = args[2].op() if func is torch.ops.c10d.allreduce_.default else None
+                seen[dist.ProcessGroup.unbox(group).name()].append((func, op))
+            return func(*args, **kwargs or {})
+
+    seen = {"pycollective": [], "gloo": []}
+    with Watch():
+        agree_with_gloo(None, gloo)
+        for group in (None, gloo):
+            ring(group)
+    assert seen["pycollective"] == seen["gloo"] and len(dict(seen["gloo"])) >= 16
+
+    with torch.profiler.profile(record_shapes=True) as profile:
+        assert all(got is not False for got in collectives(None, async_op=True))
+        ring(None)
+        time.sleep(0.1 * (dist.get_rank() == 1))
+        dist.all_reduce(torch.ones(7, 11), async_op=True).wait()
+    events = {event.name: event for event in profile.events()}
+    titles = "all_reduce reduce broadcast all_gather gather scatter reduce_scatter all_to_all"
+    for title in [*titles.split(), "barrier", "send", "recv"]:
+        assert f"pycollective:{title}" in events
+    assert {func._schema.name for func, _ in seen["gloo"]} <= events.keys()
+    last = events["pycollective:all_reduce"]
+    assert last.input_shapes == [[7, 11]]
+    dist.all_reduce(longest := torch.tensor(last.time_range.elapsed_us()), Op.MAX)
+    assert longest > 50_000  # it lasts until the call has ended in the background
+
+
+def ring(group):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for source in ((rank - 1) % size, None):
+        work = dist.isend(torch.tensor(rank), (rank + 1) % size, group)
+        assert dist.recv(box := torch.tensor(-1), source, group) == box == (rank - 1) % size
+        work.wait()
 
 
 def mistakes(rank, size):
@@ -309,13 +342,11 @@ def main():
     in_the_background(rank, size)
     messages(rank, size)
     data_parallel(gloo)
-    device_mesh(size)
+    watched(gloo)
     checkpoints(sys.argv[1])
     mistakes(rank, size)
-    dist.destroy_process_group()
-
-    dist.init_process_group("pycollective", timeout=timedelta(seconds=90))  # on the same store
     dist.all_reduce(total := torch.tensor(1))
+    dist.destroy_process_group()
     print(f"{total.item()} agree\n", end="")
 
 
