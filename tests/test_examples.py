@@ -57,6 +57,8 @@ def test_the_main_job_on_digits():
         ("top_k", "run", "within"),
         ("threads", "mpirun", "samples"),
         ("overlap", "run", "overlapped"),
+        ("halo", "run", "on 3 ranks the plate is at"),
+        ("task_farm", "mpirun", "2 workers found 9,592 primes"),
     ],
 )
 def test_example(name, how, text):
