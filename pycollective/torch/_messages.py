@@ -1,114 +1,76 @@
-"""torch.distributed's send and recv.
+"""Implements torch.distributed's messages with a communicator's.
 
-A send never waits for its recv, so a recv needs no thread. It is carried out when its Work is
-waited for or polled, after any earlier recv that could match the same message. As in Gloo, messages
-do not wait for collectives that are under way.
+As in Gloo, they do not wait for collectives that are under way.
 """
 
-import os
-import threading
-import time
+import concurrent.futures
 from datetime import timedelta
 from typing import Any
 
 from pycollective._comm.communicator import Communicator
-from pycollective._errors import PeerError
-from pycollective.torch import _work
+from pycollective.torch import _profiling
 from pycollective.torch._collectives import Target, flat
+from pycollective.torch._compiler import uncompiled
+from pycollective.torch._work import Done, Submitted
 
-YIELD_SECONDS = 0.001
-PEER_CHECK_SECONDS = 0.02
-
-
-class Messages:
-    def __init__(self, comm: Communicator, timeout: float) -> None:
-        self._comm, self._point_to_point, self._timeout = comm, comm._point_to_point(), timeout
-        self._check = comm._engine.callbacks.check_message
-        self._posted: list[RecvRequest] = []
-        self._lock = threading.RLock()
-
-    def send(self, tensor: Any, dest: int, tag: int) -> _work.Done:
-        self._point_to_point.send(flat(tensor), *self._check("dst", dest, tag, None)[:2])
-        return _work.Done([tensor])
-
-    def recv(self, tensor: Any, source: int | None, tag: int) -> "RecvRequest":
-        """A source of None is any other rank."""
-        self._check("src", source or 0, tag, None)
-        others = [rank for rank in range(self._comm.size) if rank != self._comm.rank]
-        request = RecvRequest(self, tensor, others if source is None else [source], tag)
-        self._posted.append(request)
-        return request
-
-    def recv_any(self, tensor: Any, tag: int) -> "RecvRequest":
-        return self.recv(tensor, None, tag)
-
-    def poll(self) -> None:
-        """Matches each message that has arrived with the oldest posted request for it."""
-        with self._lock:
-            empty = set()  # a message that comes in meanwhile must not go to a later request
-            for request in self._posted[:]:
-                for source in request.sources:
-                    if (source, request.tag) in empty:
-                        continue
-                    if self._point_to_point.has_message(source, request.tag, request.target.flat):
-                        self._take(request, source)
-                        break
-                    empty.add((source, request.tag))
-
-    def wait(self, request: "RecvRequest", timeout: float | None) -> None:
-        """Waits for one request by polling, so that other requests and threads make progress."""
-        start, limit, next_check = time.monotonic(), timeout or self._timeout, PEER_CHECK_SECONDS
-        while not request.is_completed():
-            waited = time.monotonic() - start
-            if waited > limit:
-                raise _work.timeout_error(limit, request.sources)
-            if waited > next_check:
-                next_check = waited + min(waited, 0.5)
-                ended = [self._point_to_point.has_ended(source) for source in request.sources]
-                if all(ended) and not request.is_completed():
-                    raise PeerError(
-                        f"recv: every rank that could send with tag {request.tag} has left.",
-                        request.sources,
-                    )
-            if waited < YIELD_SECONDS:
-                os.sched_yield()
-            else:
-                time.sleep(min(waited / 16, 0.002))
-
-    def _take(self, request: "RecvRequest", source: int) -> None:
-        try:
-            request.target.receive(lambda out: self._point_to_point.recv(source, request.tag, out))
-        except Exception as error:
-            request.error = error
-        self._posted.remove(request)
-        request.source = source
+ANY_SOURCE = -1
 
 
-class RecvRequest(_work.Done):
-    def __init__(self, messages: Messages, tensor: Any, sources: list[int], tag: int) -> None:
-        super().__init__([tensor])
-        self._messages, self.target, self.sources, self.tag = messages, Target(tensor), sources, tag
-        self.source: int | None = None  # once it is done
-        self.error: Exception | None = None
+@uncompiled
+class _Sent(Submitted):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return _profiling.timed("send", self._tensors, super().wait)(timeout)
+
+
+@uncompiled
+class _Received(Submitted):
+    def __init__(self, tensor: Any, target: Target, future: concurrent.futures.Future[Any]) -> None:
+        super().__init__([tensor], future)
+        self._target: Target | None = target  # until it has been filled
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._messages.wait(self, _work.seconds(timeout))
-        if self.error is not None:
-            raise self.error
+        if (target := self._target) is not None:
+            wait = _profiling.timed("recv", self._tensors, super().wait)
+            target.receive(lambda out: wait(timeout))
+            self._target = None
         return True
 
     def is_completed(self) -> bool:
-        if self.source is None:
-            self._messages.poll()
-        return self.source is not None
+        """A tensor with gaps is filled here, from the buffer that took the message."""
+        return self._future.done() and (self.exception() is not None or self.wait())
 
-    def exception(self) -> BaseException | None:
-        return self.error
-
-    def get_future(self) -> Any:
-        raise NotImplementedError("An irecv has no future. Use wait() or is_completed().")
-
-    def source_rank(self) -> int | None:
-        return self.source
+    def source_rank(self) -> int:
+        return self._future._peer  # type: ignore[attr-defined, no-any-return]
 
     _source_rank = source_rank
+
+
+def _checked(comm: Communicator, name: str, rank: int, tag: int) -> tuple[int, int]:
+    return comm._engine.callbacks.check_message(name, rank, tag, None)[:2]
+
+
+def send(comm: Communicator, tensor: Any, dest: int, tag: int) -> Done:
+    run = _profiling.timed("send", [tensor], comm._engine.point_to_point.send)
+    run(flat(tensor), *_checked(comm, "dst", dest, tag))
+    return Done([tensor])
+
+
+def isend(comm: Communicator, tensor: Any, dest: int, tag: int) -> Done:
+    future = comm._engine.point_to_point.isend(
+        comm, flat(tensor), *_checked(comm, "dst", dest, tag)
+    )
+    return _Sent([tensor], future)
+
+
+def _post_receive(comm: Communicator, tensor: Any, source: int, tag: int) -> Done:
+    target = Target(tensor)
+    future = comm._engine.point_to_point.irecv(comm, source, tag, target.flat, target.flat)
+    return _Received(tensor, target, future)
+
+
+def irecv(comm: Communicator, tensor: Any, source: int, tag: int) -> Done:
+    return _post_receive(comm, tensor, *_checked(comm, "src", source, tag))
+
+
+def irecv_any(comm: Communicator, tensor: Any, tag: int) -> Done:
+    return _post_receive(comm, tensor, ANY_SOURCE, _checked(comm, "src", 0, tag)[1])

@@ -21,7 +21,12 @@ from pycollective.torch._work import Done
 
 _PLAIN = torch.Tensor.__torch_dispatch__
 # What torch passes for the arguments that only GPUs or several tensors a rank would need.
-_UNUSED = {"root_tensor": 0, "sparse_indices": None, "device_ids": [], "timeout": -1}
+_UNUSED: dict[str, Any] = {
+    "root_tensor": 0,
+    "sparse_indices": None,
+    "device_ids": [],
+    "timeout": -1,
+}
 
 
 class Operator(NamedTuple):

@@ -4,6 +4,8 @@ Its methods have the names and arguments that torch calls, from Python and from 
 renamed a method, it has both names.
 """
 
+import inspect
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,13 +16,13 @@ import torch.distributed as dist
 
 from pycollective._comm import lifecycle
 from pycollective.torch import _collectives as ours
-from pycollective.torch import _joining, _operators, _profiling
+from pycollective.torch import _joining, _messages, _operators, _profiling
 from pycollective.torch._compiler import uncompiled
-from pycollective.torch._messages import Messages
 from pycollective.torch._operators import tensors_of
 from pycollective.torch._work import Done, Submitted, Tensors
 
 NAME = "pycollective"
+_BLOCKING_SEND = inspect.unwrap(dist.send).__code__
 
 
 def _op(opts: Any) -> Any:
@@ -53,7 +55,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._comm = _joining.join(store, rank, size, timeout.total_seconds())
-        self._messages = Messages(self._comm, timeout.total_seconds())
         self._name = self._description = ""
 
     def _call(self, fn: Any, opts: Any, operands: Sequence[Any], *options: Any) -> Any:
@@ -144,10 +145,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def _post(self, fn: Callable[..., Done], name: str, tensors: Tensors, *options: int) -> Any:
-        """Posts a send or a receive. As in Gloo, it does not wait for collectives under way."""
+        """Posts a send or a receive."""
 
         def start(operands: Sequence[Any]) -> Done:
-            return fn(*operands, *options)
+            return fn(self._comm, *operands, *options)
 
         if not _operators.is_needed(operands := [_only(tensors)]):
             return start(operands)
@@ -155,13 +156,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return _operators.dispatch(operator, self, operands, options, True, start)
 
     def send(self, tensors: Tensors, dest: int, tag: int) -> Any:
-        return self._post(self._messages.send, "send", tensors, dest, tag)
+        # dist.send is a dist.isend and a wait, which must not be for the receiver.
+        caller = sys._getframe(1).f_back
+        blocking = caller is not None and caller.f_code is _BLOCKING_SEND
+        return self._post(
+            _messages.send if blocking else _messages.isend, "send", tensors, dest, tag
+        )
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Any:
-        return self._post(self._messages.recv, "recv_", tensors, source, tag)
+        return self._post(_messages.irecv, "recv_", tensors, source, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Any:
-        return self._post(self._messages.recv_any, "recv_any_source_", tensors, tag)
+        return self._post(_messages.irecv_any, "recv_any_source_", tensors, tag)
 
     def shutdown(self) -> None:
         try:

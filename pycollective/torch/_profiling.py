@@ -1,13 +1,15 @@
 """Records calls in torch.profiler, as "pycollective:all_reduce" and so on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import profiler
 
+T = TypeVar("T")
 
-def timed(title: str, tensors: list[Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+
+def timed(title: str, tensors: list[Any], fn: Callable[..., T]) -> Callable[..., T]:
     """Starts an event, and returns `fn` changed to end it, on whichever thread that runs.
 
     With no profiler running, it returns `fn` itself.
@@ -19,7 +21,7 @@ def timed(title: str, tensors: list[Any], fn: Callable[..., Any]) -> Callable[..
     with torch._C._DisableTorchDispatch():
         torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, ended)
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any) -> T:
         try:
             return fn(*arguments)
         finally:

@@ -1,7 +1,6 @@
 """The Work objects that a process group's calls return."""
 
 import concurrent.futures
-from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -14,15 +13,9 @@ from pycollective.torch._compiler import uncompiled
 Tensors = list[Any]
 
 
-def seconds(timeout: timedelta | None) -> float | None:
+def _seconds(timeout: timedelta | None) -> float | None:
     """Converts a timeout to seconds, or to None for no limit, which torch writes as zero."""
     return timeout.total_seconds() if timeout and timeout > timedelta(0) else None
-
-
-def timeout_error(timeout: float | None, ranks: Iterable[int] = ()) -> CollectiveTimeout:
-    return CollectiveTimeout(
-        f"The call had not ended after {timeout:g} s. It is still under way.", ranks
-    )
 
 
 @uncompiled
@@ -61,9 +54,11 @@ class Submitted(Done):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         try:
-            self._future.result(seconds(timeout))
+            self._future.result(limit := _seconds(timeout))
         except concurrent.futures.TimeoutError:
-            raise timeout_error(seconds(timeout)) from None
+            raise CollectiveTimeout(
+                f"The call had not ended after {limit:g} s. It is still under way.", ()
+            ) from None
         return True
 
     def is_completed(self) -> bool:
@@ -74,12 +69,7 @@ class Submitted(Done):
 
     def get_future(self) -> Any:
         # C++ would mistake an exception from set_exception for a result, so a callback raises it.
-        ended, future, tensors = torch.futures.Future(), self._future, self._tensors
-
-        def conclude(_: Any) -> Tensors:
-            future.result()
-            return tensors
-
-        concluded = ended.then(conclude)
-        future.add_done_callback(lambda _: ended.set_result(None))
+        ended = torch.futures.Future()
+        concluded = ended.then(lambda _: self.result())
+        self._future.add_done_callback(lambda _: ended.set_result(None))
         return concluded

@@ -169,16 +169,28 @@ def messages(rank, size):
     inbox = [torch.zeros(200_000) for _ in range(3)]
     works = [dist.irecv(box, before, tag=tag) for box, tag in zip(inbox, (7, 7, 1), strict=True)]
     assert not works[0].is_completed()
-    with pytest.raises(NotImplementedError, match="no future"):
-        works[0].get_future()
+    first = works[0].get_future()
     dist.barrier()
     for value, tag in ((3.0, 1), (1.0, 7), (2.0, 7)):
         dist.isend(torch.full((200_000,), value), after, tag=tag).wait()
     works[1].wait()
     while not works[2].is_completed():
         time.sleep(0.001)
-    works[0].wait()
+    assert first.wait()[0] is inbox[0]
     assert [box.unique().item() for box in inbox] == [1, 2, 3]
+
+    long = torch.full((1 << 20,), float(rank))
+    dist.send(long, after)  # it does not wait for the receiver, but isend does
+    sent = dist.isend(long, after)
+    assert not sent.is_completed()
+    dist.barrier()
+    dist.recv(box := torch.zeros(1 << 20), before)
+    work = dist.irecv(gaps := torch.zeros(1 << 10, 2, 1 << 10)[:, 0])
+    sent.wait()
+    while not work.is_completed():
+        time.sleep(0.001)
+    assert work.source_rank() == before and (box == before).all() and (gaps == before).all()
+    dist.barrier()
 
     box = torch.zeros(2, 4)[:, ::2]
     ops = [dist.P2POp(dist.irecv, box, before), dist.P2POp(dist.isend, box + rank, after)]
@@ -310,6 +322,9 @@ def mistakes(rank, size):
     with pytest.raises(ValueError, match="to be filled has 4 elements of float32"):
         dist.recv(torch.ones(4), (rank - 1) % size, group)
     dist.barrier()
+    shifted = [0, 2, *[1] * (size - 2)]
+    with pytest.raises(ValueError, match="split into"):
+        dist.all_to_all_single(torch.ones(size), torch.ones(size), shifted)
     with pytest.raises(pc.MismatchError, match=r"float32\[1\].*float32\[2\]"):
         dist.all_reduce(torch.ones(1 + (rank > 0)), group=dist.new_group())
     work = dist.all_reduce(torch.ones(1 + (rank > 0)), group=dist.new_group(), async_op=True)
