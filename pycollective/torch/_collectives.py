@@ -3,7 +3,6 @@
 They work in place. As in Gloo, those that only move data check a tensor's length, not its shape.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -232,7 +231,8 @@ def alltoall(comm: Communicator, outputs: list[Any], tensors: list[Any]) -> None
     _deliver(comm, targets, comm.alltoall(shares))
 
 
-def _split(comm: Communicator, tensor: Any, rows: list[int]) -> list[Any]:
+def _counts(comm: Communicator, tensor: Any, rows: list[int]) -> list[int]:
+    """Returns how many elements of a tensor are in each rank's rows."""
     total = math.prod(tensor.shape[:1])
     rows = rows or [total // comm.size] * comm.size
     if not tensor.dim() or len(rows) != comm.size or sum(rows) != total or min(rows) < 0:
@@ -240,16 +240,24 @@ def _split(comm: Communicator, tensor: Any, rows: list[int]) -> list[Any]:
             f"A tensor of shape {list(tensor.shape)} cannot be split into {rows} rows, one part "
             f"for each of the {comm.size} ranks."
         )
-    starts = [0, *itertools.accumulate(rows)]
-    return [tensor[start:end] for start, end in itertools.pairwise(starts)]
+    width = math.prod(tensor.shape[1:])
+    return [count * width for count in rows]
 
 
 def alltoall_rows(
     comm: Communicator, output: Any, tensor: Any, output_rows: list[int], rows: list[int]
 ) -> None:
     with _Checking(comm):
-        outputs, tensors = _split(comm, output, output_rows), _split(comm, tensor, rows)
-    alltoall(comm, outputs, tensors)
+        expected, counts = _counts(comm, output, output_rows), _counts(comm, tensor, rows)
+        target, x = Target(output), flat(tensor)
+    # Wrong splits may still add up to the output's length, and would then shift rows silently.
+    coming = comm.alltoall(np.array(counts, np.int64)).tolist()
+    with _Checking(comm):
+        if coming != expected:
+            raise ValueError(
+                f"The ranks send {coming} elements, but the output is split into {expected}."
+            )
+    target.receive(comm.alltoall, x, counts=counts)
 
 
 def barrier(comm: Communicator, _: Any) -> None:

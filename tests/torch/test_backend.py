@@ -92,7 +92,7 @@ WITHOUT_A_LAUNCHER = """
     join(f"file://{folder}/file")
     use()
     if rank == 0:
-        with pytest.raises(pc.PeerError, match="has left"):
+        with pytest.raises(pc.PeerError, match="closed its communicator or exited without sending"):
             dist.recv(x)
     dist.destroy_process_group()
 
