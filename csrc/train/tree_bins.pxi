@@ -18,10 +18,9 @@ def bin_dense(
     const int64_t[::1] columns,
     const int32_t[::1] offsets,
     const double[::1] uppers,
+    bin_t[:, ::1] bins,
 ):
-    """Returns the bins of X[rows][:, columns]."""
-    result = np.empty((rows.shape[0], columns.shape[0]), np.uint8)
-    cdef uint8_t[:, ::1] bins = result
+    """Writes the bins of X[rows][:, columns]."""
     cdef Py_ssize_t block, i, j
     with nogil:
         for block in range((rows.shape[0] + 127) // 128):  # so that a column's edges stay in cache
@@ -30,7 +29,6 @@ def bin_dense(
                     bins[i, j] = bin_of(
                         X[rows[i], columns[j]], &uppers[offsets[j]], offsets[j + 1] - offsets[j]
                     )
-    return result
 
 
 def bin_entries(

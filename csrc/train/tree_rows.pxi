@@ -4,14 +4,18 @@ cdef extern from *:
     """
     typedef uint64_t pc_lanes __attribute__((vector_size(16), aligned(8), may_alias));
 
-    static inline void add_row(void* restrict slots, const int32_t* restrict offsets,
-                               const uint8_t* restrict bins, Py_ssize_t width, const void* row) {
-        pc_lanes term = *(const pc_lanes*)row;
-        _Pragma("GCC unroll 4")
-        for (Py_ssize_t j = 0; j < width; j++) ((pc_lanes*)slots)[offsets[j] + bins[j]] += term;
-    }
+    /* Adds the 16 bytes at `row` to the slot SLOT, for each j below `count`. */
+    #define ADD_TO_SLOTS(slots, count, row, SLOT) do {                                    \\
+        pc_lanes term = *(const pc_lanes*)(row), *restrict to = (pc_lanes*)(slots);       \\
+        Py_ssize_t end = (count);                                                         \\
+        _Pragma("GCC unroll 4") for (Py_ssize_t j = 0; j < end; j++) to[SLOT] += term;    \\
+    } while (0)
+    #define add_row(slots, offsets, bins, width, row) \\
+        ADD_TO_SLOTS(slots, width, row, (offsets)[j] + (bins)[j])
+    #define add_entries(slots, entries, count, row) ADD_TO_SLOTS(slots, count, row, (entries)[j])
     """
-    void add_row(void*, const int32_t*, const uint8_t*, Py_ssize_t, const void*) noexcept nogil
+    void add_row(void*, const int32_t*, const void*, Py_ssize_t, const void*) noexcept nogil
+    void add_entries(void*, const int32_t*, Py_ssize_t, const void*) noexcept nogil
     void prefetch "__builtin_prefetch"(const void*) noexcept nogil
 
 
@@ -36,11 +40,43 @@ cdef inline void add_packed(Sums* sums, Packed term) noexcept nogil:
     sums.rows += term.rest & BATCH
 
 
+cdef Py_ssize_t partition(
+    int32_t* rows, Py_ssize_t count, const bin_t* column, const uint8_t* goes_left, int32_t* right
+) noexcept nogil:
+    """Leaves the left rows in `rows` and the others in `right`, both in order."""
+    cdef Py_ssize_t i, left = 0
+    cdef int32_t row
+    for i in range(count):
+        row = rows[i]
+        rows[left] = right[i - left] = row  # both, since a branch here cannot be predicted
+        left += goes_left[column[row]]
+    return left
+
+
+cdef void add_dense(
+    Packed* batch,
+    const int32_t* offsets,
+    const bin_t* bins,
+    Py_ssize_t width,
+    const Packed* terms,
+    const int32_t* rows,
+    Py_ssize_t count,
+) noexcept nogil:
+    cdef Py_ssize_t i, later
+    cdef const bin_t* row
+    for i in range(count):
+        later, row = rows[min(i + AHEAD, count - 1)], bins + rows[i] * width
+        prefetch(bins + later * width)
+        prefetch(bins + later * width + width - 1)
+        prefetch(terms + later)
+        add_row(batch, offsets, row, width, terms + rows[i])
+
+
 cdef class BinnedRows:
     cdef readonly object order  # the rows' numbers
     cdef int32_t[::1] _order, _spare
     cdef const int32_t[::1] _offsets
-    cdef int64_t[:, ::1] _terms  # a Packed for each row
+    cdef int64_t[:, ::1] _terms, _batch  # a Packed for each row, and for each slot
     cdef Py_ssize_t _width, _slots
 
     def __init__(self, Py_ssize_t count, const int32_t[::1] offsets):
@@ -49,141 +85,151 @@ cdef class BinnedRows:
         self._terms = np.empty((count, 2), np.int64)
         self._offsets, self._width = offsets, offsets.shape[0] - 1
         self._slots = offsets[self._width]
+        self._batch = np.zeros((self._slots, 2), np.int64)
 
-    def start_tree(
+    cdef Sums start_tree(
         self,
-        const double[::1] gradients,
-        const double[::1] hessians,
+        const double* gradients,
+        const double* hessians,
         double gradient_scale,
         double hessian_scale,
-    ):
+    ) noexcept nogil:
         """Rounds the derivatives, and puts all rows in one leaf. Returns that leaf's sums."""
         cdef Packed* terms = <Packed*>&self._terms[0, 0]
+        cdef int32_t* order = &self._order[0]
         cdef Sums total = Sums(0, 0, 0)
         cdef Py_ssize_t i
-        with nogil:
-            for i in range(self._order.shape[0]):
-                terms[i].gradient = nearest_integer(gradients[i] * gradient_scale)
-                terms[i].rest = nearest_integer(hessians[i] * hessian_scale) << COUNT_BITS | 1
-                add_packed(&total, terms[i])
-                self._order[i] = i
-        return total.gradient, total.hessian, total.rows
+        for i in range(self._order.shape[0]):
+            terms[i].gradient = nearest_integer(gradients[i] * gradient_scale)
+            terms[i].rest = nearest_integer(hessians[i] * hessian_scale) << COUNT_BITS | 1
+            add_packed(&total, terms[i])
+            order[i] = i
+        return total
 
-    def histogram(self, Py_ssize_t start, Py_ssize_t stop):
+    cdef void histogram(self, Py_ssize_t start, Py_ssize_t stop, Sums* sums) noexcept nogil:
         """Sums the gradient, hessian and count of the rows order[start:stop] into each slot."""
-        result = np.zeros((self._slots, 3), np.int64)
-        cdef int64_t[:, ::1] view = result
-        with nogil:
-            self._count(&self._order[start], stop - start, <Sums*>&view[0, 0])
-        return result
+        cdef Packed* batch = <Packed*>&self._batch[0, 0]
+        cdef Py_ssize_t i, slots = self._slots
+        memset(sums, 0, slots * sizeof(Sums))
+        while start < stop:
+            self._add_batch(&self._order[start], min(stop - start, BATCH))
+            for i in range(slots):
+                add_packed(sums + i, batch[i])
+            memset(batch, 0, slots * sizeof(Packed))
+            start += BATCH
 
-    def divide(
-        self, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t feature, int last, bint missing_left
-    ):
-        """Moves the rows whose bin is at most `last` to the front. Returns where the rest begin."""
-        cdef uint8_t[256] goes_left
-        cdef Py_ssize_t i, left, count = stop - start
-        for i in range(256):
-            goes_left[i] = i <= last
-        goes_left[self._offsets[feature + 1] - self._offsets[feature] - 1] = missing_left
-        with nogil:
-            left = self._divide(&self._order[start], count, feature, goes_left)
-            memcpy(&self._order[start + left], &self._spare[0], (count - left) * sizeof(int32_t))
+    cdef Py_ssize_t divide(
+        self, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t feature, const uint8_t* goes_left
+    ) noexcept nogil:
+        """Moves the rows whose bin `goes_left` to the front. Returns where the rest begin."""
+        cdef Py_ssize_t left = self._partition(&self._order[start], stop - start, feature, goes_left)
+        memcpy(&self._order[start + left], &self._spare[0], (stop - start - left) * sizeof(int32_t))
         return start + left
 
-    def add(self, Py_ssize_t start, Py_ssize_t stop, double value, double[::1] scores):
-        """scores[order[start:stop]] += value"""
-        cdef Py_ssize_t i
-        with nogil:
-            for i in range(start, stop):
-                scores[self._order[i]] += value
-
-    cdef void _count(self, const int32_t* rows, Py_ssize_t count, Sums* sums) noexcept nogil:
+    cdef void _add_batch(self, const int32_t* rows, Py_ssize_t count) noexcept nogil:
         pass
 
-    cdef Py_ssize_t _divide(
+    cdef Py_ssize_t _partition(
         self, int32_t* rows, Py_ssize_t count, Py_ssize_t feature, const uint8_t* goes_left
     ) noexcept nogil:
-        """Leaves the left rows in `rows` and the others in `_spare`, both in order."""
         return 0
 
 
 cdef class DenseRows(BinnedRows):
     """Dense bins, stored twice: by row for histograms, and by column to partition the rows."""
 
-    cdef const uint8_t[:, ::1] _by_row, _by_column
-    cdef int64_t[:, ::1] _batch
+    cdef const uint8_t[:, ::1] _by_row, _by_column  # their bytes
+    cdef bint _wide  # a bin has two bytes
 
     def __init__(self, bins, offsets):
         super().__init__(len(bins), offsets)
-        self._by_row, self._by_column = bins, np.ascontiguousarray(bins.T)
-        self._batch = np.zeros((self._slots, 2), np.int64)
+        self._by_row, self._wide = bins.view(np.uint8), bins.itemsize == 2
+        self._by_column = np.ascontiguousarray(bins.T).view(np.uint8)
 
-    cdef void _count(self, const int32_t* rows, Py_ssize_t count, Sums* sums) noexcept nogil:
+    cdef void _add_batch(self, const int32_t* rows, Py_ssize_t count) noexcept nogil:
         cdef const Packed* terms = <Packed*>&self._terms[0, 0]
         cdef Packed* batch = <Packed*>&self._batch[0, 0]
-        cdef const uint8_t* bins = &self._by_row[0, 0]
-        cdef const int32_t* offsets = &self._offsets[0]
-        cdef Py_ssize_t width = self._width, slots = self._slots, done = 0, i, later
-        while done < count:
-            for i in range(done, min(done + BATCH, count)):
-                later = rows[min(i + AHEAD, count - 1)]
-                prefetch(bins + later * width)
-                prefetch(bins + later * width + width - 1)
-                prefetch(terms + later)
-                add_row(batch, offsets, bins + rows[i] * width, width, terms + rows[i])
-            for i in range(slots):
-                add_packed(sums + i, batch[i])
-            memset(batch, 0, slots * sizeof(Packed))
-            done += BATCH
+        cdef const void* bins = &self._by_row[0, 0]
+        if self._wide:
+            add_dense(batch, &self._offsets[0], <uint16_t*>bins, self._width, terms, rows, count)
+        else:
+            add_dense(batch, &self._offsets[0], <uint8_t*>bins, self._width, terms, rows, count)
 
-    cdef Py_ssize_t _divide(
+    cdef Py_ssize_t _partition(
         self, int32_t* rows, Py_ssize_t count, Py_ssize_t feature, const uint8_t* goes_left
     ) noexcept nogil:
-        cdef const uint8_t* column = &self._by_column[feature, 0]
-        cdef int32_t* spare = &self._spare[0]
-        cdef Py_ssize_t i, left = 0
-        cdef int32_t row
-        for i in range(count):
-            row = rows[i]
-            rows[left] = spare[i - left] = row  # both, since a branch here cannot be predicted
-            left += goes_left[column[row]]
-        return left
+        cdef const void* column = &self._by_column[feature, 0]
+        if self._wide:
+            return partition(rows, count, <uint16_t*>column, goes_left, &self._spare[0])
+        return partition(rows, count, <uint8_t*>column, goes_left, &self._spare[0])
 
 
 cdef class SparseRows(BinnedRows):
-    """CSR rows of sorted slots. What a row lacks is zero, whose slots are found by subtraction."""
+    """CSR rows of sorted slots. What a row lacks is zero, whose slots are found by subtraction.
+
+    The features `common`, of at most 256 slots, also get a dense column. To partition by that is
+    ten times as fast as to search each row.
+    """
 
     cdef const int32_t[::1] _entries, _zeros
     cdef const int64_t[::1] _starts
+    cdef uint8_t[:, ::1] _by_column
+    cdef int32_t[::1] _places  # of each feature in _by_column, or -1
+    cdef Sums _total  # of the rows of the present histogram
 
-    def __init__(self, entries, starts, zeros, offsets):
+    def __init__(self, entries, const int32_t[::1] features, starts, zeros, offsets, common):
         super().__init__(len(starts) - 1, offsets)
         self._entries, self._starts, self._zeros = entries, starts, zeros
+        self._places = places = np.full(len(zeros), -1, np.int32)
+        places[common] = np.arange(len(common))
+        empty = (zeros - offsets[:len(zeros)])[common].astype(np.uint8)
+        self._by_column = np.repeat(empty[:, None], len(starts) - 1, axis=1)
+        cdef Py_ssize_t i, j, place
+        for i in range(self._order.shape[0]):
+            for j in range(self._starts[i], self._starts[i + 1]):
+                place = self._places[features[j]]
+                if place >= 0:
+                    self._by_column[place, i] = self._entries[j] - self._offsets[features[j]]
 
-    cdef void _count(self, const int32_t* rows, Py_ssize_t count, Sums* sums) noexcept nogil:
-        cdef const Packed* terms = <Packed*>&self._terms[0, 0]
-        cdef const int32_t* entries = &self._entries[0]
-        cdef Sums total = Sums(0, 0, 0), rest
-        cdef Packed term
+    cdef void histogram(self, Py_ssize_t start, Py_ssize_t stop, Sums* sums) noexcept nogil:
+        cdef Sums rest
         cdef Py_ssize_t i, j
-        for i in range(count):
-            term = terms[rows[i]]
-            add_packed(&total, term)
-            for j in range(self._starts[rows[i]], self._starts[rows[i] + 1]):
-                add_packed(sums + entries[j], term)
+        self._total = Sums(0, 0, 0)
+        BinnedRows.histogram(self, start, stop, sums)
         for j in range(self._width):
-            rest = total
+            rest = self._total
             for i in range(self._offsets[j], self._offsets[j + 1]):
                 rest = minus(rest, sums[i])
             sums[self._zeros[j]] = plus(sums[self._zeros[j]], rest)
 
-    cdef Py_ssize_t _divide(
+    cdef void _add_batch(self, const int32_t* rows, Py_ssize_t count) noexcept nogil:
+        cdef const Packed* terms = <Packed*>&self._terms[0, 0]
+        cdef Packed* batch = <Packed*>&self._batch[0, 0]
+        cdef const int32_t* entries = &self._entries[0]
+        cdef const int32_t* own
+        cdef const int64_t* starts = &self._starts[0]
+        cdef Sums total = self._total
+        cdef Py_ssize_t i, row
+        for i in range(count):
+            prefetch(starts + rows[min(i + AHEAD, count - 1)])
+            row = rows[min(i + AHEAD // 2, count - 1)]
+            prefetch(entries + starts[row])
+            prefetch(entries + starts[row + 1] - 1)
+            prefetch(terms + row)
+            row = rows[i]
+            own = entries + starts[row]
+            add_packed(&total, terms[row])
+            add_entries(batch, own, starts[row + 1] - starts[row], terms + row)
+        self._total = total
+
+    cdef Py_ssize_t _partition(
         self, int32_t* rows, Py_ssize_t count, Py_ssize_t feature, const uint8_t* goes_left
     ) noexcept nogil:
         cdef const int32_t* entries = &self._entries[0]
         cdef int32_t first = self._offsets[feature], end = self._offsets[feature + 1], row, slot
-        cdef Py_ssize_t i, left = 0, low, span, half
+        cdef Py_ssize_t i, left = 0, low, span, half, place = self._places[feature]
+        if place >= 0:
+            return partition(rows, count, &self._by_column[place, 0], goes_left, &self._spare[0])
         for i in range(count):
             row, slot = rows[i], self._zeros[feature]
             low = self._starts[row]

@@ -1,13 +1,29 @@
 # The best split of a leaf, among one rank's share of the features.
 
-cdef struct Split:  # sent between ranks as a row of int64
+cdef enum:  # a feature's kind. The others are its monotonic constraint: -1, 0 or 1
+    CATEGORIES = 2
+    SKIPPED = 3
+
+CATEGORICAL, UNUSED = CATEGORIES, SKIPPED
+
+
+# Sent between ranks as a row of int64, in which a bit for each category that goes left comes next.
+cdef struct Split:
     double gain  # positive doubles are in the same order as their bits
     int64_t feature
     int64_t last  # the last bin that goes left
     int64_t missing_left
     Sums left
 
-SPLIT_WORDS = sizeof(Split) // 8
+
+cdef struct Bounds:  # on a leaf's value, from the monotonic constraints above it
+    double low
+    double high
+
+
+cdef struct Ranked:
+    double key
+    int64_t bin
 
 
 cdef inline Sums plus(Sums a, Sums b) noexcept nogil:
@@ -18,72 +34,145 @@ cdef inline Sums minus(Sums a, Sums b) noexcept nogil:
     return Sums(a.gradient - b.gradient, a.hessian - b.hessian, a.rows - b.rows)
 
 
-cdef inline Split split_of(
-    double gain, int64_t feature, int64_t last, bint missing_left, Sums left
-) noexcept nogil:
-    cdef Split split
-    split.gain, split.feature, split.last = gain, feature, last
-    split.missing_left, split.left = missing_left, left
-    return split
+cdef inline bint has_bit(const uint8_t* bits, Py_ssize_t i) noexcept nogil:
+    return bits[i >> 3] >> (i & 7) & 1
 
 
+cdef int by_key(const void* first, const void* second) noexcept nogil:
+    cdef Ranked a = (<Ranked*>first)[0], b = (<Ranked*>second)[0]
+    return 1 if a.key > b.key or (a.key == b.key and a.bin > b.bin) else -1
+
+
+@cython.final
 cdef class Splitter:
-    """Searches the features from `first` up to `stop`. `l2` and `least_hessian` are in the units
-    of the histograms."""
+    """Searches the features from `first` up to `stop`, in the fixed-point units of a histogram."""
 
-    cdef const int32_t[::1] _offsets
-    cdef Py_ssize_t _first, _stop
-    cdef int64_t _least_rows
-    cdef double _l2, _least_hessian
+    cdef const int32_t[::1] offsets
+    cdef const int8_t[::1] kinds
+    cdef Py_ssize_t first, stop, set_bytes
+    cdef int64_t least_rows
+    cdef double support, l2, least_hessian, smoothing, noise
+    cdef bint _constrained
+    cdef int64_t[:, ::1] _ranked
+    # Of the leaf that is being searched.
+    cdef Sums _total
+    cdef Bounds _bounds
+    cdef double _before
 
-    def __init__(self, offsets, first, stop, least_rows, least_hessian, l2):
-        self._offsets, self._first, self._stop = offsets, first, stop
-        self._least_rows, self._least_hessian, self._l2 = least_rows, max(least_hessian, 1), l2
+    def __init__(self, offsets, kinds, first, stop, least_rows, support):
+        self.offsets, self.kinds, self.first, self.stop = offsets, kinds, first, stop
+        self.least_rows, self.support = least_rows, support
+        self._constrained = (abs(kinds) == 1).any()
+        widest = np.diff(offsets)[kinds == CATEGORIES].max(initial=0)
+        self._ranked, self.set_bytes = np.empty((widest, 2), np.int64), (widest + 63) // 64 * 8
+
+    def set_units(self, least_hessian, l2, smoothing, noise):
+        """Sets what depends on a tree's scales. `noise` is the gain that one category shows by
+        chance."""
+        self.least_hessian, self.l2 = max(least_hessian, 1), l2
+        self.smoothing, self.noise = smoothing, noise
+
+    cdef inline double value(self, Sums sums, Bounds bounds) noexcept nogil:
+        cdef double best = -sums.gradient / (max(<double>sums.hessian, self.least_hessian) + self.l2)
+        return min(max(best, bounds.low), bounds.high)
 
     cdef inline double _merit(self, Sums sums) noexcept nogil:
-        return <double>sums.gradient * sums.gradient / (sums.hessian + self._l2)
+        if self._constrained:
+            return -sums.gradient * self.value(sums, self._bounds)
+        return <double>sums.gradient * sums.gradient / (sums.hessian + self.l2)
 
-    cdef inline double _gain(self, Sums left, Sums total, double before) noexcept nogil:
-        cdef Sums right = minus(total, left)
-        if min(left.rows, right.rows) < self._least_rows:
+    cdef inline double _gain(self, Sums left, int direction) noexcept nogil:
+        cdef Sums right = minus(self._total, left)
+        if min(left.rows, right.rows) < self.least_rows:
             return 0
-        if min(left.hessian, right.hessian) < self._least_hessian:
+        if min(left.hessian, right.hessian) < self.least_hessian:
             return 0
-        return self._merit(left) + self._merit(right) - before
+        if self._constrained:
+            rise = self.value(right, self._bounds) - self.value(left, self._bounds)
+            if direction * rise < 0 or rise == 0:
+                return 0
+        return self._merit(left) + self._merit(right) - self._before
 
-    def search(
-        self, const int64_t[:, ::1] histogram, sums, const uint8_t[::1] allowed, int64_t[::1] out
-    ):
-        """Writes the split to `out`, with a gain of 0 if there is none. Ties go to the
-        first, as the choice between ranks does. `allowed` is a mask of all features, or None."""
-        cdef Sums total = Sums(sums[0], sums[1], sums[2]), below, left, missing
-        cdef Split best = split_of(0, 0, 0, 0, total)
-        cdef const Sums* slots = <Sums*>&histogram[0, 0]
-        cdef Py_ssize_t feature, last, bins
-        cdef double gain, before = self._merit(total)
-        cdef bint masked = allowed is not None
-        with nogil:
-            for feature in range(self._first, self._stop):
-                bins = self._offsets[feature + 1] - self._offsets[feature] - 1
-                below, missing = Sums(0, 0, 0), slots[bins]
-                for last in range(0 if masked and not allowed[feature] else bins):
-                    if not slots[last].rows:
-                        continue
-                    below = plus(below, slots[last])
-                    gain = self._gain(below, total, before)
-                    if gain > best.gain:
-                        # A leaf that saw no missing value sends one to its larger child.
-                        best = split_of(
-                            gain,
-                            feature,
-                            bins - 1 if below.rows + missing.rows == total.rows else last,
-                            not missing.rows and 2 * below.rows > total.rows,
-                            below,
-                        )
-                    if missing.rows:
-                        left = plus(below, missing)
-                        gain = self._gain(left, total, before)
-                        if gain > best.gain:
-                            best = split_of(gain, feature, last, 1, left)
-                slots += bins + 1
-        memcpy(&out[0], &best, sizeof(Split))
+    cdef void search(
+        self, const Sums* slots, Sums total, Bounds bounds, const uint8_t* allowed, Split* best
+    ) noexcept nogil:
+        """Improves on `best`. Ties go to the first, as the choice between ranks does.
+
+        `allowed` is a mask of all features, or NULL.
+        """
+        cdef Py_ssize_t feature, bins
+        self._total, self._bounds = total, bounds
+        self._before = self._merit(total)
+        for feature in range(self.first, self.stop):
+            bins = self.offsets[feature + 1] - self.offsets[feature] - 1
+            if allowed == NULL or allowed[feature]:
+                if self.kinds[feature] == CATEGORIES:
+                    self._search_sets(feature, slots, bins, best)
+                elif self.kinds[feature] != SKIPPED:
+                    self._search_thresholds(feature, slots, bins, best)
+            slots += bins + 1
+
+    cdef inline void _search_thresholds(
+        self, Py_ssize_t feature, const Sums* slots, Py_ssize_t bins, Split* best
+    ) noexcept nogil:
+        cdef Sums below = Sums(0, 0, 0), missing = slots[bins], left
+        cdef int direction = self.kinds[feature]
+        cdef int64_t rows = self._total.rows
+        cdef Py_ssize_t last
+        for last in range(bins):
+            if not slots[last].rows:
+                continue
+            below = plus(below, slots[last])
+            gain = self._gain(below, direction)
+            if gain > best.gain:
+                best.gain, best.feature, best.left = gain, feature, below
+                best.last = bins - 1 if below.rows + missing.rows == rows else last
+                # A leaf that saw no missing value sends one to its larger child.
+                best.missing_left = not missing.rows and 2 * below.rows > rows
+            if missing.rows:
+                left = plus(below, missing)
+                gain = self._gain(left, direction)
+                if gain > best.gain:
+                    best.gain, best.feature, best.left = gain, feature, left
+                    best.last, best.missing_left = last, True
+
+    cdef void _search_sets(
+        self, Py_ssize_t feature, const Sums* slots, Py_ssize_t bins, Split* best
+    ) noexcept nogil:
+        """Sorts the categories by their best value, and tries the runs from either end (Fisher,
+        1958). Those with little weight in this leaf stay with the longer run."""
+        cdef Ranked* ranked = <Ranked*>&self._ranked[0, 0]
+        cdef uint8_t* bits = <uint8_t*>(best + 1)
+        cdef double least = self.support * self._total.hessian / self._total.rows, chance = 0
+        cdef Py_ssize_t i, count = 0, begin = 0, end = 0
+        cdef Sums run
+        cdef int backwards
+        for i in range(bins + 1):
+            if slots[i].rows and slots[i].hessian >= least:
+                ranked[count] = Ranked(slots[i].gradient / (slots[i].hessian + self.smoothing), i)
+                count += 1
+        if count < 2:
+            return
+        qsort(ranked, count, sizeof(Ranked), by_key)
+        if bins > 255:
+            chance = self.noise * (count - 1)
+        for backwards in range(2):
+            run = Sums(0, 0, 0)
+            for i in range((count + 1) // 2 - backwards):
+                run = plus(run, slots[ranked[count - 1 - i if backwards else i].bin])
+                gain = self._gain(run, 0) - chance
+                if gain > best.gain:
+                    best.gain, best.feature, best.left = gain, feature, run
+                    begin, end = count - 1 - i if backwards else 0, count if backwards else i + 1
+        if not end:
+            return
+        memset(bits, 0, self.set_bytes)
+        for i in range(begin, end):
+            bits[ranked[i].bin >> 3] |= 1 << (ranked[i].bin & 7)
+        # As in LightGBM's models, missing values go right. So the children may have to swap.
+        if has_bit(bits, bins) if slots[bins].rows else 2 * best.left.rows > self._total.rows:
+            for i in range(bins):
+                bits[i >> 3] ^= 1 << (i & 7)
+            bits[bins >> 3] &= ~(1 << (bins & 7))
+            best.left = minus(self._total, best.left)
+        best.last, best.missing_left = 0, False

@@ -47,10 +47,11 @@ class Rows(NamedTuple):
 
 
 class Monitor(NamedTuple):
-    """The progress callback and the checkpoint file that the command line gives to a fit."""
+    """What watches a fit: a progress callback, a checkpoint file, and rows to validate on."""
 
     progress: Callable[[int, float], object] | None = None  # takes the iteration and the objective
     checkpoint: PathLike | None = None
+    validation: tuple[Any, Any, Any] | None = None  # X, y and weights or None; for the trees
 
 
 class FitResult(NamedTuple):

@@ -4,26 +4,39 @@ import math
 import numbers
 import warnings
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import scipy.sparse
-from sklearn.utils import check_random_state
+from numpy.typing import ArrayLike, NDArray
+from sklearn.utils import check_array, check_random_state, check_X_y, column_or_1d
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
-from pycollective.train._base.consistency import all_or_raise
-from pycollective.train._base.estimator import Estimator, FitResult, Monitor, Rows
+from pycollective.train._base.arguments import (
+    Floats,
+    check_choice,
+    check_integer,
+    check_real,
+    row_weights,
+    unpadded,
+)
+from pycollective.train._base.consistency import all_or_raise, require_same
+from pycollective.train._base.estimator import Estimator, FitResult, MatrixLike, Monitor, Rows
 from pycollective.train._base.row_sampler import RowSampler, common_seed
-from pycollective.train._boosting import bins
+from pycollective.train._base.serial import comm_or_serial
+from pycollective.train._boosting import bins, lightgbm_text
+from pycollective.train._boosting.constraints import column_kinds
+from pycollective.train._boosting.features import LEAST_CATEGORY_ROWS, Features, as_pandas, checksum
 from pycollective.train._boosting.fixed_point import Longs
-from pycollective.train._boosting.forest import Forest
+from pycollective.train._boosting.forest import Forest, for_walking
 from pycollective.train._boosting.grower import TreeGrower, TreeParameters
 from pycollective.train._boosting.history import History
 from pycollective.train._boosting.objective import Loss, Objective
-from pycollective.train._storage.checkpoint import Checkpoint
+from pycollective.train._storage.checkpoint import Checkpoint, PathLike
 
+B = TypeVar("B", bound="Boosting")
 MOST_ROWS_WITHOUT_EARLY_STOPPING = 10_000
 WIDEST_WEIGHT_RATIO = 1e8  # a hessian is rounded to 2**-36 of the largest
 
@@ -36,13 +49,16 @@ def _check_weight_range(comm: pc.Communicator, weights: Floats, count: int) -> N
             f"{light:,} of the {count:,} rows weigh less than {1 / WIDEST_WEIGHT_RATIO:g} of the "
             "heaviest, so the trees may lose them to rounding. Narrow the range of sample_weight "
             "and class_weight.",
-            stacklevel=7,
+            stacklevel=8,
         )
 
 
 class Boosting(Estimator):
     _missing_values = True
-    _private_state = ("_baseline", "_nodes", "_roots")
+    _private_state = ("_baseline", "_nodes", "_roots", "_sets", "_features")
+    # A model file of version 1 has neither.
+    _sets: NDArray[np.uint8] = np.empty(0, np.uint8)
+    _features = Features().dumps()
 
     learning_rate: float
     max_iter: int
@@ -52,6 +68,8 @@ class Boosting(Estimator):
     l2_regularization: float
     max_features: float
     max_bins: int
+    categorical_features: Any
+    monotonic_cst: Any
     warm_start: bool
     early_stopping: bool | str
     scoring: str
@@ -66,6 +84,114 @@ class Boosting(Estimator):
     do_early_stopping_: bool
     train_score_: Floats
     validation_score_: Floats
+    is_categorical_: NDArray[np.bool_]
+    feature_importances_: Floats
+
+    def fit(
+        self: B,
+        X: MatrixLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        X_val: MatrixLike | None = None,
+        y_val: ArrayLike | None = None,
+        sample_weight_val: ArrayLike | None = None,
+        checkpoint: PathLike | None = None,
+    ) -> B:
+        """Fit trees to the rows of all ranks.
+
+        Collective. An error is raised on every rank, and leaves the estimator as it was.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame or sparse matrix of shape (n_samples, n_features)
+            This rank's rows. There may be none. A DataFrame may hold text, categories, booleans
+            and dates.
+        y : array-like of shape (n_samples,)
+            Their labels or targets.
+        sample_weight : array-like of shape (n_samples,), optional
+            A weight of 0 or more for each of this rank's rows. The default is 1.
+        X_val : array-like, DataFrame or sparse matrix of shape (n_val, n_features), optional
+            This rank's share of the rows that early stopping measures, which may be empty. No
+            rows of `X` are then held out, and early_stopping="auto" is on.
+        y_val : array-like of shape (n_val,), optional
+            Their labels or targets.
+        sample_weight_val : array-like of shape (n_val,), optional
+            Their weights. The default is 1.
+        checkpoint : str or path, optional
+            A file on rank 0 to which progress is saved. If it exists, the fit resumes from it, at
+            any rank count.
+
+        Returns
+        -------
+        self
+            The fitted estimator, which is the same on every rank.
+
+        Raises
+        ------
+        ValueError
+            If a parameter or any rank's data is invalid, no rank has a row of positive weight, or
+            the checkpoint is of other data or parameters.
+        MismatchError
+            If the ranks differ in their parameters, their columns, or the fitted steps of a
+            pipeline before this estimator, or only some give `X_val`.
+
+        Examples
+        --------
+        >>> import pandas as pd
+        >>> from pycollective import train
+        >>> X = pd.DataFrame({"town": ["Oslo", "Rome", "Bern", "Rome"]})
+        >>> model = train.HistGradientBoostingRegressor(min_samples_leaf=1)
+        >>> model.fit(X, [0, 8, 0, 8], X_val=X[:2], y_val=[2, 6]).n_iter_
+        17
+        """
+        given = X_val, y_val, sample_weight_val
+        validation = given if any(part is not None for part in given) else None
+        self._fit(X, y, sample_weight, Monitor(checkpoint=checkpoint, validation=validation))
+        return self
+
+    def to_lightgbm(self) -> str:
+        """Return the text of a LightGBM model that makes the same predictions.
+
+        Load it with ``lightgbm.Booster(model_str=text)``, or from a file. It predicts a
+        classifier's probabilities, in the order of `classes_`, or for two classes that of the
+        second. LightGBM takes a DataFrame's text as columns of dtype "category". This method does
+        not communicate, and does not need LightGBM.
+
+        Returns
+        -------
+        str
+            The model.
+
+        Raises
+        ------
+        NotFittedError
+            If the model has not been fitted.
+        ValueError
+            If a column has categories that LightGBM cannot read, such as fractions in an array.
+
+        Examples
+        --------
+        >>> from pycollective import train
+        >>> X, y = [[0], [1], [4], [5]], [0, 1, 4, 5]
+        >>> model = train.HistGradientBoostingRegressor(min_samples_leaf=1).fit(X, y)
+        >>> "objective=regression" in model.to_lightgbm().splitlines()
+        True
+        """
+        check_is_fitted(self)
+        features, width = self._known_features(), self.n_features_in_
+        names = getattr(self, "feature_names_in_", [f"Column_{j}" for j in range(width)])
+        forest = self._forest(len(features.sources(width)))
+        return lightgbm_text.model_text(forest, self._baseline, self._loss(), features, names)
+
+    def _loss(self) -> Loss:
+        raise NotImplementedError
+
+    def _known_features(self) -> Features:
+        return Features.loads(str(self._features))
+
+    def _forest(self, width: int) -> Forest:
+        return Forest.stored(self._nodes, self._roots, self._sets, width)
 
     def _check_parameters(self) -> None:
         check_real("learning_rate", self.learning_rate, positive=True)
@@ -90,6 +216,62 @@ class Boosting(Estimator):
         check_choice("early_stopping", self.early_stopping, "auto", True, False)
         check_choice("scoring", self.scoring, "loss")
         check_random_state(self.random_state)
+        given = self.categorical_features
+        if (
+            given != "from_dtype"
+            if isinstance(given, str)
+            else not isinstance(given, Collection | None)
+        ):
+            raise ValueError(
+                f"categorical_features={given!r} must be 'from_dtype', None, or a list of names, "
+                "indices or booleans."
+            )
+
+    def _check_and_solve(
+        self, X: Any, y: Any, sample_weight: ArrayLike | None, monitor: Monitor
+    ) -> FitResult:
+        comm = comm_or_serial(self.comm)
+        all_or_raise(comm, self._check_parameters)
+        table = all_or_raise(comm, lambda: as_pandas(X))
+        least = min(self.min_samples_leaf, LEAST_CATEGORY_ROWS)
+        found = Features.find(comm, table, sample_weight, self.categorical_features, least)
+        self._features = all_or_raise(
+            comm, lambda: self._known_features().extended(found) if self._is_warm() else found
+        ).dumps()
+        return super()._check_and_solve(table, y, sample_weight, monitor)
+
+    def _validated(self, *data: Any, **options: Any) -> Any:
+        features, (X, *y) = self._known_features(), data
+        if not features.applies_to(X := as_pandas(X)):
+            return super()._validated(X, *y, **options)
+        validate_data(self, X, *y, skip_check_array=True, reset=options.pop("reset", True))
+        options.update(accept_sparse="csr", ensure_all_finite=False, estimator=self)
+        return (check_X_y if y else check_array)(features.matrix(X), *y, **options)
+
+    def _own_validation(self, comm: pc.Communicator, monitor: Monitor) -> Rows | None:
+        """Checks the rows that the caller gave to validate on. Collective."""
+        given = monitor.validation
+        require_same(comm, f"{type(self).__name__}.fit", {"X_val": given and "given"})
+        if given is None:
+            return None
+
+        def check() -> Rows:
+            X, y, weights = given
+            if X is None or y is None:
+                raise ValueError("To validate on rows of your own, give both X_val and y_val.")
+            if not self.early_stopping:
+                raise ValueError("X_val is for early stopping, but early_stopping is False.")
+            try:
+                X, y = self._matrix(X), column_or_1d(unpadded(y))
+                if X.shape[0] != len(y):
+                    raise ValueError(f"X has {X.shape[0]} rows, but y has {len(y)}.")
+                return Rows(
+                    X, self._check_targets(y) if len(y) else y, row_weights(weights, len(y))
+                )
+            except ValueError as error:
+                raise ValueError(f"In X_val, y_val or sample_weight_val: {error}") from None
+
+        return all_or_raise(comm, check)
 
     def _is_warm(self) -> bool:
         return bool(self.warm_start) and hasattr(self, "_nodes")
@@ -103,22 +285,25 @@ class Boosting(Estimator):
         return settings
 
     def _validation_split(
-        self, comm: pc.Communicator, sampler: RowSampler, rows: Rows
-    ) -> tuple[Longs, Longs]:
+        self, comm: pc.Communicator, sampler: RowSampler, rows: Rows, own: Rows | None
+    ) -> tuple[Longs, Rows]:
         """Returns the training rows and the validation rows. Rows of weight 0 are in neither."""
         live = np.flatnonzero(rows.weights)
         total, share = comm.allreduce(len(live)), self.validation_fraction
         many = total > MOST_ROWS_WITHOUT_EARLY_STOPPING
-        stops = many if self.early_stopping == "auto" else self.early_stopping
+        stops = many or own is not None if self.early_stopping == "auto" else self.early_stopping
         self.do_early_stopping_, count = bool(stops), 0
-        if stops and share is not None:
+        if stops and share is not None and own is None:
             count = int(share) if isinstance(share, numbers.Integral) else math.ceil(share * total)
         if count >= total:
             raise ValueError(
                 f"validation_fraction={share} leaves none of {total} rows to train on."
             )
         held_out = sampler.draw(live, count)
-        return live[~held_out], live[held_out]
+        source, chosen = (own, np.flatnonzero(own.weights)) if own else (rows, live[held_out])
+        if own and not comm.allreduce(len(chosen)):
+            raise ValueError("X_val has no rows on any rank, or every weight of them is zero.")
+        return live[~held_out], Rows(*(part[chosen] for part in source))
 
     def _grower(
         self,
@@ -127,11 +312,15 @@ class Boosting(Estimator):
         rows: Rows,
         train_rows: Longs,
         training: Objective,
+        kinds: NDArray[np.int8],
     ) -> TreeGrower:
         sample = train_rows[sampler.draw(train_rows, bins.SAMPLE_ROWS)]
         # A split leaves all zeros on one side, so the other needs that many nonzero rows.
         least = max(self.min_samples_leaf - max(training.count - bins.SAMPLE_ROWS, 0), 1)
-        found = bins.find_bins(comm, rows.X[sample], rows.weights[sample], self.max_bins, least)
+        categories = self._known_features().categories
+        found = bins.find_bins(
+            comm, rows.X[sample], rows.weights[sample], self.max_bins, least, categories
+        )
         parameters = TreeParameters(
             self.max_leaf_nodes or math.inf,
             self.max_depth or math.inf,
@@ -139,11 +328,12 @@ class Boosting(Estimator):
             float(self.l2_regularization),
             float(self.max_features),
             float(self.learning_rate),
+            kinds,
         )
         binned = all_or_raise(comm, lambda: bins.bin_rows(found, rows.X, train_rows))
         return TreeGrower(comm, found, binned, training, parameters)
 
-    def _earlier(self) -> History | None:
+    def _earlier(self, width: int) -> History | None:
         """Returns the trees and losses of the last fit, for a warm start."""
         if not self._is_warm():
             return None
@@ -153,34 +343,67 @@ class Boosting(Estimator):
                 "iterations that the model has."
             )
         losses = ((-scores).tolist() for scores in (self.train_score_, self.validation_score_))
-        return History(self._baseline, Forest(self._nodes, self._roots).trees(), *losses)
+        return History(self._baseline, self._forest(width).trees(), *losses)
 
-    def _boost(self, comm: pc.Communicator, rows: Rows, loss: Loss, monitor: Monitor) -> FitResult:
+    def _column_kinds(self, comm: pc.Communicator, loss: Loss) -> NDArray[np.int8]:
+        def find() -> NDArray[np.int8]:
+            names = getattr(self, "feature_names_in_", None)
+            features = self._known_features()
+            return column_kinds(self.monotonic_cst, features, self.n_features_in_, names)
+
+        kinds = all_or_raise(comm, find)
+        caller = f"{type(self).__name__}.fit"
+        require_same(comm, caller, {"monotonic_cst with checksum": zlib.crc32(kinds.tobytes())})
+        if loss.outputs > 1 and (abs(kinds) == 1).any():
+            raise ValueError(f"monotonic_cst is for two classes, but there are {loss.outputs}.")
+        return kinds
+
+    def _problem(self, kinds: NDArray[np.int8], own: Rows | None) -> dict[str, Any]:
+        """Returns what a checkpoint must share with this fit, as values of JSON.
+
+        A feature that is not in use is None, which is how a checkpoint of version 1 reads.
+        """
+        settings, constrained = self._settings(), np.flatnonzero(abs(kinds) == 1)
+        if isinstance(weights := settings.get("class_weight"), Mapping):
+            settings["class_weight"] = {str(name): weight for name, weight in weights.items()}
+        del settings["categorical_features"]
+        return {
+            **settings,
+            "columns": len(kinds),
+            "categories with checksum": checksum(self._features)
+            if self._known_features().kinds
+            else None,
+            "monotonic_cst": [[int(j), int(kinds[j])] for j in constrained] or None,
+            "X_val": own and "given",
+        }
+
+    def _boost(
+        self, comm: pc.Communicator, rows: Rows, own: Rows | None, monitor: Monitor
+    ) -> FitResult:
+        """Fits the trees to `rows`, and validates them on `own` or else on a holdout."""
+        loss = self._loss()
+        kinds = self._column_kinds(comm, loss)
         if scipy.sparse.issparse(rows.X) and not rows.X.has_canonical_format:
             rows = rows._replace(X=rows.X.copy())
             rows.X.sum_duplicates()
         seed = common_seed(comm, 0 if self.random_state is None else self.random_state)
         sampler = RowSampler(comm, len(rows.y), seed)
-        train_rows, held_out = self._validation_split(comm, sampler, rows)
-        training, validation = (
-            Objective(comm, loss, rows.y[i], rows.weights[i]) for i in (train_rows, held_out)
-        )
+        train_rows, held_out = self._validation_split(comm, sampler, rows, own)
+        training = Objective(comm, loss, rows.y[train_rows], rows.weights[train_rows])
+        validation = Objective(comm, loss, held_out.y, held_out.weights)
         _check_weight_range(comm, rows.weights[train_rows], training.count)
-        grower, X_validation = (
-            self._grower(comm, sampler, rows, train_rows, training),
-            rows.X[held_out],
-        )
+        grower = self._grower(comm, sampler, rows, train_rows, training, kinds)
+        X_validation = for_walking(held_out.X)
 
-        settings = {**self._settings(), "columns": rows.X.shape[1]}
-        file = Checkpoint(monitor.checkpoint, comm, "boosting", settings)
+        file = Checkpoint(monitor.checkpoint, comm, "boosting", self._problem(kinds, own))
         saved = file.load((loss.outputs,), self.max_iter)
-        history = History.of(saved) if saved else self._earlier()
+        history = History.of(saved) if saved else self._earlier(rows.X.shape[1])
         history = history or History(comm.broadcast(training.best_constant()))
         training.scores[...] = validation.scores[...] = history.baseline[:, None]
         if history.trees:
             forest = Forest.of(history.trees)
             forest.check(rows.X.shape[1])
-            forest.add_to(training.scores, rows.X[train_rows])
+            forest.add_to(training.scores, for_walking(rows.X[train_rows]))
             forest.add_to(validation.scores, X_validation)
         history.begin(training.evaluate(), [validation.evaluate()] if validation.count else [])
         if saved:
@@ -215,6 +438,9 @@ class Boosting(Estimator):
         forest = Forest.of(history.trees)
         self._nodes: Any = forest.nodes
         self._roots: Longs = forest.roots
+        self._sets, features, width = forest.sets, self._known_features(), self.n_features_in_
+        self.is_categorical_ = np.isin(np.arange(width), [*features.categories])
+        self.feature_importances_ = forest.importances(features.sources(width), width)
         self.n_iter_ = history.iterations
         self.n_trees_per_iteration_ = len(history.baseline)
         self.train_score_ = -np.array(history.training if self.do_early_stopping_ else [])
@@ -226,9 +452,8 @@ class Boosting(Estimator):
 
     def _stages(self, X: Any, each: bool) -> Iterator[Floats]:
         """Yields the raw scores, a column for each output: after `each` iteration, or the last."""
-        X, forest = self._matrix(X), Forest(self._nodes, self._roots)
-        forest.check(X.shape[1])
-        X = X if scipy.sparse.issparse(X) else np.ascontiguousarray(X)
+        X = for_walking(self._matrix(X))
+        forest = self._forest(X.shape[1])
         scores = np.tile(self._baseline, (X.shape[0], 1))
         step = len(self._baseline) if each else len(forest.roots)
         for start in range(0, len(forest.roots), step):

@@ -1,6 +1,6 @@
 """Finds bin edges from a sample of all ranks' rows. Each rank does a share of the columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from pycollective.train._boosting import _trees
 from pycollective.train._boosting.fixed_point import Longs, integer_weights
 
 SAMPLE_ROWS = 200_000
+DENSE_BYTES = 12  # for each entry of a sparse X, at most, go to dense columns of its bins
 
 
 class Bins(NamedTuple):
@@ -26,6 +27,11 @@ class Bins(NamedTuple):
     columns: Longs  # of each feature
     offsets: NDArray[np.int32]  # each feature's first slot, and the number of all
     uppers: Floats  # the greatest value of each slot
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a feature has so many categories that a bin needs two bytes."""
+        return bool(np.diff(self.offsets).max(initial=0) > 256)
 
 
 def _edges(values: Floats, weights: Floats, most: int) -> Floats:
@@ -101,13 +107,23 @@ def _columns(
 
 
 def find_bins(
-    comm: pc.Communicator, sample: Matrix, weights: Floats, most: int, least: int
+    comm: pc.Communicator,
+    sample: Matrix,
+    weights: Floats,
+    most: int,
+    least: int,
+    categories: Mapping[int, Sized],
 ) -> Bins:
-    """Bins every column that has at least `least` nonzero values. Collective."""
+    """Bins every column that has at least `least` nonzero values. Collective.
+
+    A column of numbers gets at most `most` bins, and one of `categories` gets a bin for each.
+    """
     columns, uppers = [], []
     whole = integer_weights(comm, weights)[0]
     for number, column, theirs, zeros in _columns(comm, sample, whole, least):
         if (found := _uppers(column, theirs, zeros, most)) is not None:
+            if number in categories:
+                found = np.append(np.arange(len(categories[number])), np.nan)
             columns.append(number)
             uppers.append(found)
     own = np.array([columns, [*map(len, uppers)]], np.int64), np.concatenate([[], *uppers])
@@ -124,7 +140,9 @@ def bin_rows(bins: Bins, X: Matrix, rows: Longs) -> _trees.BinnedRows:
     if len(rows) >= 2**31:
         raise ValueError(f"A rank can take 2³¹ rows, but has {len(rows):,}. Use more ranks.")
     if not scipy.sparse.issparse(X):
-        return _trees.DenseRows(_trees.bin_dense(X, rows, columns, offsets, uppers), offsets)
+        dense = np.empty((len(rows), len(columns)), np.uint16 if bins.is_wide else np.uint8)
+        _trees.bin_dense(X, rows, columns, offsets, uppers, dense)
+        return _trees.DenseRows(dense, offsets)
 
     def slots(values: NDArray[Any], features: NDArray[Any]) -> NDArray[np.int32]:
         values, features = values.astype(np.float64, copy=False), features.astype(np.int32)
@@ -133,4 +151,7 @@ def bin_rows(bins: Bins, X: Matrix, rows: Longs) -> _trees.BinnedRows:
     X = X[rows][:, columns]
     X.sort_indices()
     zeros = slots(np.zeros(len(columns)), np.arange(len(columns)))
-    return _trees.SparseRows(slots(X.data, X.indices), X.indptr.astype(np.int64), zeros, offsets)
+    features, starts = X.indices.astype(np.int32, copy=False), X.indptr.astype(np.int64)
+    common = np.argsort(-np.bincount(features, minlength=len(columns)))
+    common = common[np.diff(offsets)[common] <= 256][: DENSE_BYTES * X.nnz // max(len(rows), 1)]
+    return _trees.SparseRows(slots(X.data, features), features, starts, zeros, offsets, common)

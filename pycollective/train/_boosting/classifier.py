@@ -1,14 +1,16 @@
 """Gradient-boosted trees for classification."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import scipy.special
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, check_choice
+from pycollective.train._base.arguments import Floats, check_choice, class_numbers
+from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._base.estimator import (
     Classifier,
     FitResult,
@@ -36,8 +38,8 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
     """Gradient-boosted trees that classify the rows of all ranks, with scikit-learn's interface.
 
     The trees are the same at any number of ranks, given the same rows in the same order and the
-    same `random_state`. X is dense or CSR. NaN marks a missing value, and an entry that a sparse
-    row lacks is zero.
+    same `random_state`. X is dense, CSR or a DataFrame. NaN marks a missing value, and an entry
+    that a sparse row lacks is zero.
 
     `fit` and `score` are collective, and leave the same model and score on every rank. Prediction
     does not communicate. Parameters are checked by `fit`.
@@ -61,12 +63,18 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
     max_features : float, default=1.0
         The share of the features, drawn at random, that each split may choose from.
     max_bins : int, default=255
-        The most bins of a feature, from 2 to 255. Missing values get one more.
+        The most bins of a column of numbers, from 2 to 255. Missing values get one more.
+    categorical_features : "from_dtype", list or None, default="from_dtype"
+        The columns that hold categories, by name, by index or as a mask. "from_dtype" means a
+        DataFrame's columns of text or of dtype "category". An unseen category counts as missing.
+    monotonic_cst : array-like, dict or None, default=None
+        For each column, or by its name: 1 if the prediction may only rise with it, -1 if it may
+        only fall, and 0 for no constraint. It needs two classes.
     warm_start : bool, default=False
         Whether `fit` adds trees to those of the last fit, up to `max_iter` iterations in all.
     early_stopping : "auto" or bool, default="auto"
         Whether to stop once the loss has stopped falling. "auto" does so if all ranks have more
-        than 10,000 rows in total.
+        than 10,000 rows in total, or `fit` is given `X_val`.
     scoring : {"loss"}, default="loss"
         What early stopping measures. Only the loss is supported.
     validation_fraction : float, int or None, default=0.1
@@ -102,6 +110,10 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
         early stopping.
     validation_score_ : ndarray of shape (n_iterations + 1,)
         The same for the validation rows. It is empty if there are none.
+    is_categorical_ : ndarray of shape (n_features,)
+        Whether each column holds categories.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of what all splits gained on the training rows.
     n_features_in_ : int
         The number of columns seen in `fit`.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -133,6 +145,8 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
         l2_regularization: float = 0.0,
         max_features: float = 1.0,
         max_bins: int = 255,
+        categorical_features: Collection[int | str] | Literal["from_dtype"] | None = "from_dtype",
+        monotonic_cst: ArrayLike | Mapping[str, int] | None = None,
         warm_start: bool = False,
         early_stopping: bool | Literal["auto"] = "auto",
         scoring: Literal["loss"] = "loss",
@@ -153,6 +167,8 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
         self.l2_regularization = l2_regularization
         self.max_features = max_features
         self.max_bins = max_bins
+        self.categorical_features = categorical_features
+        self.monotonic_cst = monotonic_cst
         self.warm_start = warm_start
         self.early_stopping = early_stopping
         self.scoring = scoring
@@ -175,14 +191,27 @@ class HistGradientBoostingClassifier(Classifier, Boosting):
 
     def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
         before = getattr(self, "classes_", np.empty(0))
-        rows = self._encode(comm, rows)
+        weights, rows = rows.weights, self._encode(comm, rows)
         if self._is_warm() and before.tolist() != self.classes_.tolist():
             raise ValueError(
                 f"With warm_start, y must have the classes {before}, not {self.classes_}."
             )
+        if own := self._own_validation(comm, monitor):
+            totals = self._class_totals(comm, rows.y, weights, len(self.classes_))
+            y = all_or_raise(comm, partial(self._known_classes, own.y))
+            own = Rows(
+                own.X, y, own.weights * self._class_factors(self.classes_.tolist(), totals)[y]
+            )
+        return self._boost(comm, rows, own, monitor)
+
+    def _known_classes(self, y: NDArray[Any]) -> NDArray[np.int64]:
+        if unknown := set(y.tolist()) - set(self.classes_.tolist()):
+            raise ValueError(f"y_val has the label {min(unknown)!r}, which no rank's y holds.")
+        return class_numbers(self.classes_, y)
+
+    def _loss(self) -> Loss:
         count = len(self.classes_)
-        loss = Loss("multinomial", count) if count > 2 else Loss("binomial")
-        return self._boost(comm, rows, loss, monitor)
+        return Loss("multinomial", count) if count > 2 else Loss("binomial")
 
     def _classes(self, scores: Floats) -> NDArray[Any]:
         best = (scores[:, 0] > 0).astype(np.intp) if scores.shape[1] == 1 else scores.argmax(axis=1)

@@ -1,5 +1,6 @@
-"""Fitted trees, as one array of nodes."""
+"""Fitted trees, as one array of nodes and one of their sets of categories."""
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,43 +12,92 @@ from pycollective.train._base.estimator import Matrix
 from pycollective.train._boosting import _trees
 from pycollective.train._boosting.fixed_point import Longs
 
-# As in csrc/train/tree_walk.pxi, and in model files.
-NODE = np.dtype([("value", "f8"), ("column", "i4"), ("left", "i4"), ("missing_left", "u1")])
-Node = tuple[float, int, int, int]
+# As in csrc/train/tree_walk.pxi, and in model files. Files of version 1 have the first four.
+FIELDS = [
+    ("value", "f8"),
+    ("column", "i4"),
+    ("left", "i4"),
+    ("missing_left", "u1"),
+    ("gain", "f8"),
+    ("rows", "i8"),
+    ("set_bytes", "u2"),
+]
+NODE, NODE_VERSION_1 = np.dtype(FIELDS), np.dtype(FIELDS[:4])
+# While trees grow, and in checkpoints, a node ends with its set in hexadecimal, or with "".
+Node = tuple[float, int, int, int, float, int, str]
 Tree = list[Node]
+
+
+def for_walking(X: Matrix) -> Matrix:
+    """Puts X in the form that `Forest.add_to` takes."""
+    if not scipy.sparse.issparse(X):
+        return np.ascontiguousarray(X)
+    X = copy.copy(X)
+    X.data = np.ascontiguousarray(X.data, np.float64)
+    X.indices, X.indptr = (np.ascontiguousarray(a, np.int64) for a in (X.indices, X.indptr))
+    return X
 
 
 class Forest(NamedTuple):
     nodes: NDArray[Any]
     roots: Longs
+    sets: NDArray[np.uint8]  # a bit for each category, which is 1 if it goes left
 
     @classmethod
     def of(cls, trees: list[Tree]) -> "Forest":
-        nodes = np.array([tuple(node) for tree in trees for node in tree], NODE)
-        return cls(nodes, np.cumsum([0, *map(len, trees)], dtype=np.int64)[:-1])
+        every = [node for tree in trees for node in tree]
+        nodes = np.array([(*node[:-1], len(node[-1]) // 2) for node in every], NODE)
+        sets = np.frombuffer(bytes.fromhex("".join([node[-1] for node in every])), np.uint8)
+        if len(sets):
+            sizes = nodes["set_bytes"]
+            np.copyto(nodes["value"], sizes.cumsum() - sizes, where=sizes > 0)
+        return cls(nodes, np.cumsum([0, *map(len, trees)], dtype=np.int64)[:-1], sets)
+
+    @classmethod
+    def stored(cls, nodes: NDArray[Any], roots: Longs, sets: NDArray[Any], width: int) -> "Forest":
+        """Returns the trees of a model, whose arrays may have come from a file of any version."""
+        if nodes.dtype == NODE_VERSION_1:
+            short, nodes = nodes, np.zeros(nodes.shape, NODE)
+            nodes[[name for name, _ in FIELDS[:4]]] = short
+        forest = cls(nodes, roots, sets)
+        forest.check(width)
+        return forest
 
     def trees(self) -> list[Tree]:
-        return [part.tolist() for part in np.split(self.nodes, self.roots)[1:]]
+        def listed(value: float, *rest: Any) -> Any:
+            if not rest[-1]:
+                return value, *rest[:-1], ""
+            return 0.0, *rest[:-1], self.sets[int(value) :][: rest[-1]].tobytes().hex()
+
+        parts = np.split(self.nodes, self.roots)[1:]
+        return [[listed(*node) for node in part.tolist()] for part in parts]
 
     def check(self, width: int) -> None:
         """Raises if the nodes are damaged, as a file's may be. The compiled code does not check."""
-        nodes, roots = self
-        sound = nodes.dtype == NODE and roots.dtype == np.int64 and nodes.ndim == roots.ndim == 1
+        nodes, roots, sets = self
+        kinds = [(part.dtype, part.ndim) for part in self]
+        sound = kinds == [(NODE, 1), (np.int64, 1), (np.uint8, 1)]
         if sound:
             sizes = np.diff(roots, append=len(nodes))
             sound = bool((sizes > 0).all() and sizes.sum() == len(nodes))
         if sound:
             place, left = np.arange(len(nodes)) - np.repeat(roots, sizes), nodes["left"]
             fits = (nodes["column"] < width) & (place < left) & (left < np.repeat(sizes - 1, sizes))
-            sound = bool((fits | (nodes["column"] < 0)).all())
+            start, size = nodes["value"], nodes["set_bytes"]
+            inside = (size == 0) | ((start >= 0) & (start + size <= len(sets)))
+            sound = bool(((fits | (nodes["column"] < 0)) & inside).all())
         if not sound:
             raise ValueError(f"The model's trees are damaged, or are not for {width} columns.")
+
+    def importances(self, sources: NDArray[np.intp], width: int) -> Floats:
+        """Returns each of `width` columns' share of the gain. `sources` maps ours to those."""
+        splits = self.nodes[self.nodes["column"] >= 0]
+        gains = np.bincount(sources[splits["column"]], splits["gain"], width)
+        return np.asarray(gains / (gains.sum() or 1))
 
     def add_to(self, scores: Floats, X: Matrix) -> None:
         """Adds the trees' predictions to `scores`, which has shape (outputs, rows of X)."""
         if scipy.sparse.issparse(X):
-            values = np.ascontiguousarray(X.data, np.float64)
-            columns, starts = (np.ascontiguousarray(a, np.int64) for a in (X.indices, X.indptr))
-            _trees.walk_sparse(*self, values, columns, starts, X.shape[1], scores)
+            _trees.walk_sparse(*self, X.data, X.indices, X.indptr, X.shape[1], scores)
         else:
-            _trees.walk_dense(*self, np.ascontiguousarray(X), scores)
+            _trees.walk_dense(*self, X, scores)

@@ -36,4 +36,7 @@ class History:
 
     @classmethod
     def of(cls, state: State) -> "History":
-        return cls(state.x, *(state.solver[name] for name in ("trees", "training", "validation")))
+        trees = state.solver["trees"]
+        if trees and len(trees[0][0]) == 4:  # version 1 has no gains, rows or categories
+            trees = [[(*node, 0.0, 0, "") for node in tree] for tree in trees]
+        return cls(state.x, trees, state.solver["training"], state.solver["validation"])

@@ -1,9 +1,10 @@
 """Gradient-boosted trees for regression."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import pycollective as pc
 from pycollective.train._base.arguments import Floats, check_choice, check_real
@@ -18,8 +19,8 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
     """Gradient-boosted regression trees on the rows of all ranks, with scikit-learn's interface.
 
     The trees are the same at any number of ranks, given the same rows in the same order and the
-    same `random_state`. X is dense or CSR. NaN marks a missing value, and an entry that a sparse
-    row lacks is zero.
+    same `random_state`. X is dense, CSR or a DataFrame. NaN marks a missing value, and an entry
+    that a sparse row lacks is zero.
 
     `fit` and `score` are collective, and leave the same model and score on every rank. Prediction
     does not communicate. Parameters are checked by `fit`.
@@ -46,12 +47,18 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
     max_features : float, default=1.0
         The share of the features, drawn at random, that each split may choose from.
     max_bins : int, default=255
-        The most bins of a feature, from 2 to 255. Missing values get one more.
+        The most bins of a column of numbers, from 2 to 255. Missing values get one more.
+    categorical_features : "from_dtype", list or None, default="from_dtype"
+        The columns that hold categories, by name, by index or as a mask. "from_dtype" means a
+        DataFrame's columns of text or of dtype "category". An unseen category counts as missing.
+    monotonic_cst : array-like, dict or None, default=None
+        For each column, or by its name: 1 if the prediction may only rise with it, -1 if it may
+        only fall, and 0 for no constraint.
     warm_start : bool, default=False
         Whether `fit` adds trees to those of the last fit, up to `max_iter` iterations in all.
     early_stopping : "auto" or bool, default="auto"
         Whether to stop once the loss has stopped falling. "auto" does so if all ranks have more
-        than 10,000 rows in total.
+        than 10,000 rows in total, or `fit` is given `X_val`.
     scoring : {"loss"}, default="loss"
         What early stopping measures. Only the loss is supported.
     validation_fraction : float, int or None, default=0.1
@@ -82,6 +89,10 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
         early stopping.
     validation_score_ : ndarray of shape (n_iterations + 1,)
         The same for the validation rows. It is empty if there are none.
+    is_categorical_ : ndarray of shape (n_features,)
+        Whether each column holds categories.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of what all splits gained on the training rows.
     n_features_in_ : int
         The number of columns seen in `fit`.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -116,6 +127,8 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
         l2_regularization: float = 0.0,
         max_features: float = 1.0,
         max_bins: int = 255,
+        categorical_features: Collection[int | str] | Literal["from_dtype"] | None = "from_dtype",
+        monotonic_cst: ArrayLike | Mapping[str, int] | None = None,
         warm_start: bool = False,
         early_stopping: bool | Literal["auto"] = "auto",
         scoring: Literal["loss"] = "loss",
@@ -136,6 +149,8 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
         self.l2_regularization = l2_regularization
         self.max_features = max_features
         self.max_bins = max_bins
+        self.categorical_features = categorical_features
+        self.monotonic_cst = monotonic_cst
         self.warm_start = warm_start
         self.early_stopping = early_stopping
         self.scoring = scoring
@@ -153,15 +168,23 @@ class HistGradientBoostingRegressor(Regressor, Boosting):
         super()._check_parameters()
 
     def _solve(self, comm: pc.Communicator, rows: Rows, monitor: Monitor) -> FitResult:
+        own = self._own_validation(comm, monitor)
         if self.loss in ("poisson", "gamma"):
-            y = rows.y[rows.weights > 0]
-            below, zero, above = comm.allreduce(tuple(int(x.sum()) for x in (y < 0, y == 0, y > 0)))
-            if self.loss == "gamma" and below + zero:
-                raise ValueError("loss='gamma' needs every y above 0.")
-            if below or not above:
-                raise ValueError("loss='poisson' needs no y below 0, and some above.")
-        level = float(self.quantile or 0) if self.loss == "quantile" else 0.5
-        return self._boost(comm, rows, Loss(self.loss, 1, level), monitor)
+            self._check_signs(comm, rows, "y")
+            if own:
+                self._check_signs(comm, own, "y_val")
+        return self._boost(comm, rows, own, monitor)
+
+    def _check_signs(self, comm: pc.Communicator, rows: Rows, name: str) -> None:
+        y = rows.y[rows.weights > 0].astype(np.float64, copy=False)
+        below, zero, above = comm.allreduce(tuple(int(x.sum()) for x in (y < 0, y == 0, y > 0)))
+        if self.loss == "gamma" and below + zero:
+            raise ValueError(f"loss='gamma' needs every {name} above 0.")
+        if below or (name == "y" and not above):
+            raise ValueError(f"loss='poisson' needs no {name} below 0, and some y above.")
+
+    def _loss(self) -> Loss:
+        return Loss(self.loss, 1, float(self.quantile or 0) if self.loss == "quantile" else 0.5)
 
     def _values(self, scores: Floats) -> Floats:
         return np.exp(scores[:, 0]) if self.loss in ("poisson", "gamma") else scores[:, 0]

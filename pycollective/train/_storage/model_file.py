@@ -63,7 +63,8 @@ def load(path: Path) -> Saved:
         if "classes_" in arrays and is_text(arrays["classes_"]):
             estimator.classes_ = text_array(arrays["classes_"].tolist())
         for attribute in estimator._private_state:
-            setattr(estimator, attribute, arrays[attribute])
+            if attribute in arrays or not hasattr(estimator, attribute):
+                setattr(estimator, attribute, arrays[attribute])
         return Saved(estimator, columns, header["label"], header.get("bare", False))
     except (KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or from a later pycollective: {error}") from None

@@ -1,6 +1,8 @@
 """Boosted trees: against scikit-learn's, and against themselves at other rank counts."""
 
 import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 import pycollective as pc
 from pycollective import train
+from pycollective.train._base.estimator import Monitor
 from pycollective.train._boosting import bins
 from tests import processes
 
@@ -24,12 +27,14 @@ WEIGHTS = RNG.lognormal(size=ROWS)
 GAPS = np.where(RNG.random(X.shape) < 0.1, np.nan, X)
 MESSY = np.where(RNG.random(X.shape) < 0.5, 0, GAPS)
 MESSY[::50, 0], MESSY[::70, 0], MESSY[:, 5] = np.inf, -np.inf, 7
+MONOTONIC = [1, -1, 1, 0, 0, 0]
 CASES = {
     "two classes": (Classifier, {}, VALUES > 0),
     "three classes": (Classifier, {"class_weight": "balanced", "max_features": 0.5}, CLASSES),
     "stopping": (Classifier, {"learning_rate": 1, "n_iter_no_change": 2}, VALUES > 0),
     "squares": (Regressor, {"random_state": 3, "max_bins": 16}, VALUES + 1e6),
     "quantile": (Regressor, {"loss": "quantile", "quantile": 0.8}, VALUES),
+    "monotonic": (Regressor, {"loss": "absolute_error", "monotonic_cst": MONOTONIC}, VALUES),
     "poisson": (Regressor, {"loss": "poisson"}, np.floor(np.exp(VALUES / 2))),
 }
 
@@ -81,7 +86,7 @@ def ranks():
 
 
 def bits(model):
-    stored = (getattr(model, name) for name in model._stored())
+    stored = (getattr(model, name) for name in model._stored() if name != "feature_names_in_")
     return [np.asarray(value).tobytes() for value in stored]
 
 
@@ -105,6 +110,9 @@ def test_bad_input_on_one_rank_raises_on_all_and_leaves_them_in_step(ranks):
         (Regressor, {"l2_regularization": 5, "max_depth": 3}, GAPS, VALUES, None),
         (Regressor, {"max_leaf_nodes": None}, X.round(0), VALUES, WEIGHTS),
         (Regressor, {"loss": "poisson"}, X, np.exp(VALUES), None),
+        (Regressor, {"monotonic_cst": MONOTONIC, "max_leaf_nodes": 8}, X, VALUES, None),
+        (Classifier, {"monotonic_cst": MONOTONIC, "max_leaf_nodes": 6}, X, VALUES > 0, None),
+        (Regressor, {"categorical_features": [0, 2]}, abs(4 * GAPS).round(0), VALUES, None),
         (Regressor, {"loss": "gamma"}, X, np.exp(VALUES), None),
         (Classifier, {"max_leaf_nodes": 6}, GAPS.round(1), VALUES > 0, WEIGHTS),
         (Classifier, {"max_leaf_nodes": 4}, X.round(1), CLASSES, WEIGHTS),
@@ -191,6 +199,73 @@ def test_early_stopping_holds_out_rows_by_the_seed():
     assert not Regressor(max_iter=1).fit(X, VALUES).do_early_stopping_
 
 
+@pytest.mark.parametrize("loss", ["squared_error", "absolute_error", "quantile", "poisson"])
+def test_predictions_keep_their_monotonic_constraints(loss):
+    model = Regressor(loss, quantile=0.9, max_iter=15, learning_rate=0.5, monotonic_cst=MONOTONIC)
+    model.fit(GAPS, np.exp(VALUES))
+    for column, direction in enumerate(MONOTONIC[:4]):
+        grid = np.repeat(GAPS[::15], 40, axis=0)
+        grid[:, column] = np.tile(np.linspace(-3, 3, 40), 100)
+        rises = np.diff(model.predict(grid).reshape(100, 40))
+        assert (direction * rises >= 0).all() and rises.any()
+        assert ((rises > 0).any() and (rises < 0).any()) == (direction == 0)
+    with pytest.raises(ValueError, match="is for two classes"):
+        Classifier(monotonic_cst=MONOTONIC).fit(X, CLASSES)
+
+
+def test_importances_are_the_shares_of_the_fall_in_squared_error():
+    x = (X[:, :3] > 0) * 1.0
+    y = x @ [3, 0, 1]
+    model = Regressor(max_iter=1).fit(x, y)
+    within = sum(y[side].var() * side.mean() for side in (x[:, 0] == 0, x[:, 0] == 1)) / y.var()
+    np.testing.assert_allclose(model.feature_importances_, [1 - within, 0, within], atol=1e-9)
+    assert not Regressor(max_iter=1).fit(x, 0 * y).feature_importances_.any()
+
+
+@pytest.mark.parametrize(("kind", "y"), [(Regressor, VALUES), (Classifier, CLASSES)])
+def test_it_stops_on_the_callers_rows_as_scikit_learn_does(kind, y):
+    x, options = X.round(1), {"max_leaf_nodes": 4, "learning_rate": 0.5, "n_iter_no_change": 2}
+    drifted = {"X_val": x[::5] * [-1, 1, 1, 1, 1, 1], "y_val": y[::5]}
+    drifted["sample_weight_val"] = WEIGHTS[::5]
+    ours = kind(**options).fit(x, y, **drifted)
+    with threadpool_limits(1):
+        peer = getattr(ensemble, kind.__name__)(**options, early_stopping=True)
+        peer.fit(x, y, **drifted)
+    assert ours.n_iter_ == peer.n_iter_ < 20
+    np.testing.assert_allclose(ours.validation_score_, peer.validation_score_, rtol=1e-5)
+    np.testing.assert_allclose(ours.train_score_, peer.train_score_, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "message"),
+    [
+        (Classifier(), {"y_val": None}, "both X_val and y_val"),
+        (Classifier(), {"y_val": [0, 2]}, "y_val has the label 2"),
+        (Classifier(), {"y_val": ["0", "1"]}, "y_val has the label '0'"),
+        (Classifier(), {"y_val": [0]}, "X_val.*2 rows, but y has 1"),
+        (Classifier(), {"X_val": X[:2, 1:]}, "X_val.*5 features"),
+        (Classifier(), {"sample_weight_val": [0, 0]}, "X_val has no rows"),
+        (Classifier(early_stopping=False), {}, "early_stopping is False"),
+        (Regressor(), {"y_val": [0, np.nan]}, "y_val.*NaN"),
+        (Regressor("poisson"), {"y_val": [0, -1]}, "no y_val below 0"),
+    ],
+)
+def test_bad_validation_rows_are_named(model, given, message):
+    with pytest.raises(ValueError, match=message):
+        model.fit(X, (VALUES > 0) * 1, **{"X_val": X[:2], "y_val": [0, 1], **given})
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path):
+    """Release 66b2dfd wrote the fixture, with max_iter=3 and max_leaf_nodes=4."""
+    x = np.random.RandomState(0).normal(size=(200, 3))  # a stream that NumPy never changes
+    y, seen = x[:, 0] * x[:, 1] > 0, []
+    path = shutil.copy(Path(__file__).parents[1] / "fixtures/checkpoint-1-trees.npz", tmp_path)
+    resumed, fresh = (Classifier(max_iter=5, max_leaf_nodes=4) for _ in range(2))
+    resumed._fit(x, y, None, Monitor(lambda iteration, _: seen.append(iteration), path))
+    assert seen == [4, 5]
+    np.testing.assert_allclose(resumed.predict_proba(x), fresh.fit(x, y).predict_proba(x))
+
+
 def test_a_warm_start_goes_on_as_one_fit_would(capsys):
     options = {"early_stopping": True, "max_features": 0.5}
     warm = Classifier(max_iter=2, warm_start=True, **options).fit(GAPS, CLASSES)
@@ -211,6 +286,10 @@ def test_a_warm_start_goes_on_as_one_fit_would(capsys):
         {"learning_rate": 0},
         {"loss": "hinge"},
         {"scoring": "r2"},
+        {"categorical_features": "auto"},
+        {"categorical_features": 1},
+        {"monotonic_cst": [1]},
+        {"monotonic_cst": [2] * 6},
         {"quantile": None, "loss": "quantile"},
         {"validation_fraction": ROWS, "early_stopping": True},
     ],
