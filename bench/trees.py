@@ -1,9 +1,9 @@
 """Measures boosted trees against LightGBM in the same run, both with default settings.
 
-python bench/trees.py [a9a] [large] --a9a FOLDER
+python bench/trees.py [a9a] [adult] [large] --data FOLDER
 
-It needs `pip install lightgbm`. FOLDER holds a9a and a9a.t. The exit status is 1 if a target is
-missed.
+It needs `pip install lightgbm pandas`. FOLDER holds the FILES and their test sets. The exit status
+is 1 if a target is missed.
 """
 
 import argparse
@@ -19,6 +19,8 @@ import pycollective as pc
 from pycollective import train
 
 ROWS, TEST_ROWS, COLUMNS = 1_000_000, 100_000, 28
+REPEATS = 5  # of a short fit, in each round
+FILES = {"a9a": "a9a", "adult": "adult.train.csv.gz"}
 
 
 def lightgbm(X, y):
@@ -34,21 +36,41 @@ def ours(comm, load):
     return timed(comm, lambda: model.fit(X, y))
 
 
-def a9a(args):
-    data = train.read_shard(args.a9a / "a9a", None)
-    test = train.read_shard(args.a9a / "a9a.t", None, columns=data.columns)
-    seconds, peer = lightgbm(data.X, data.y)
-    theirs = roc_auc_score(test.y, peer.predict_proba(test.X)[:, 1])
-    print(f"a9a, LightGBM: test AUC {theirs:.4f}, {seconds:.2f} s")
-    predictions = []
-    for size in (1, 2, 3):
-        seconds, model = pc.run(ours, size, (lambda: (data.X, data.y),))[0]
-        predictions.append(model.predict_proba(test.X)[:, 1])
-        auc = roc_auc_score(test.y, predictions[-1])
-        text = f"{size} ranks: test AUC {auc:.4f} (within 0.003), {seconds:.2f} s"
-        yield verdict(text, abs(auc - theirs) <= 0.003)
-    same = len({one.tobytes() for one in predictions}) == 1
+def short_fits(name, data, test, rounds, least_auc=0.0):
+    def scores(model):
+        return model.predict_proba(test[0])[:, 1]
+
+    peer, models = [], []
+    for _ in range(rounds):
+        peer += [lightgbm(*data) for _ in range(REPEATS)]
+        models += pc.run(lambda comm: [ours(comm, lambda: data) for _ in range(REPEATS)], 2)[0]
+    times = [np.median([seconds for seconds, _ in fits]) for fits in (peer, models)]
+    theirs, auc = (roc_auc_score(test[1], scores(fits[0][1])) for fits in (peer, models))
+    print(f"{name}, LightGBM, 2 threads: {times[0]:.3f} s, test AUC {theirs:.4f}")
+    print(f"{name}, 2 ranks: {times[1]:.3f} s, {models[0][1].n_iter_} trees, test AUC {auc:.4f}")
+    least_auc = max(least_auc, theirs - 0.003)
+    yield verdict(f"a test AUC of at least {least_auc:.4f}", auc >= least_auc)
+    yield verdict(f"{times[1] / times[0]:.2f}× LightGBM's time (at most 1)", times[1] <= times[0])
+    others = [pc.run(ours, size, (lambda: data,))[0] for size in (1, 3)]
+    same = len({scores(model).tobytes() for _, model in [models[0], *others]}) == 1
     yield verdict("the same predictions at 1, 2 and 3 ranks", same)
+
+
+def a9a(args):
+    data = train.read_shard(args.data / "a9a", None)
+    test = train.read_shard(args.data / "a9a.t", None, columns=data.columns)
+    yield from short_fits("a9a", (data.X, data.y), (test.X, test.y), args.rounds)
+
+
+def adult(args):
+    import pandas as pd
+
+    def read(part):
+        table = pd.read_csv(args.data / f"adult.{part}.csv.gz", na_values="?")
+        y = table.pop("income").to_numpy(str)
+        return table.astype(dict.fromkeys(table.select_dtypes(exclude="number"), "category")), y
+
+    yield from short_fits("Adult", read("train"), read("test"), args.rounds, 0.925)
 
 
 def synthetic(rows=ROWS, seed=0):
@@ -74,10 +96,10 @@ def large(args):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (a9a, large)}
+    cases = {case.__name__: case for case in (a9a, adult, large)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)} (default: all)")
-    parser.add_argument("--a9a", type=Path, default=Path(__file__).parents[2] / "shared" / "data")
+    parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared" / "data")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     results = []
@@ -86,8 +108,8 @@ if __name__ == "__main__":
             parser.error(f"there is no case {name!r}")
         if not importlib.util.find_spec("lightgbm"):
             print(f"{name} is skipped: pip install lightgbm")
-        elif name == "a9a" and not (args.a9a / "a9a").exists():
-            print(f"{name} is skipped: there is no {args.a9a / 'a9a'}")
+        elif name in FILES and not (args.data / FILES[name]).exists():
+            print(f"{name} is skipped: there is no {args.data / FILES[name]}")
         else:
             results += cases[name](args)
     sys.exit(not all(results))

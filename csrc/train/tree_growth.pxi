@@ -5,6 +5,11 @@
 # parent's minus these. Each rank finds its best split of both, and one allgather selects the best
 # of all.
 
+# Equal shares save reduce_scatter 85 µs, which is what it takes for about this many slots.
+cdef enum:
+    MOST_PADDING = 8192
+
+
 @cython.final
 @cython.no_gc
 cdef class Leaf:
@@ -28,9 +33,11 @@ cdef Leaf new_leaf(Py_ssize_t node, Py_ssize_t start, Py_ssize_t stop, Sums sums
 
 @cython.final
 cdef class Growth:
-    """Grows trees on this rank's rows. `counts` are the slots of each rank's share."""
+    """Grows trees on this rank's rows. A rank's share has the slots from its `starts` on."""
 
     cdef object _comm, _counts, _allowed
+    cdef const int32_t[::1] _starts
+    cdef Py_ssize_t _padded  # the slots of each share, if they are made equal
     cdef BinnedRows _rows
     cdef Splitter _splitter
     cdef const int64_t[::1] _columns
@@ -42,8 +49,11 @@ cdef class Growth:
     cdef list _queue  # a heap of the leaves that can be split
     cdef readonly list tree
 
-    def __init__(self, comm, counts, rows, splitter, columns, uppers, most_leaves, most_depth):
-        self._comm, self._counts, self._rows, self._splitter = comm, counts, rows, splitter
+    def __init__(self, comm, starts, rows, splitter, columns, uppers, most_leaves, most_depth):
+        self._comm, self._starts, self._rows, self._splitter = comm, starts, rows, splitter
+        self._counts = np.diff(starts).tolist()
+        if comm.size * max(self._counts) <= self._rows._slots + MOST_PADDING:
+            self._padded, self._counts = max(self._counts), None
         self._columns, self._uppers = columns, uppers
         self._most_leaves, self._most_depth = most_leaves, most_depth
         self._ranks, self._split_bytes = comm.size, sizeof(Split) + self._splitter.set_bytes
@@ -110,11 +120,16 @@ cdef class Growth:
         return leaf.depth < self._most_depth and leaf.sums.rows >= 2 * self._splitter.least_rows
 
     cdef _count(self, Leaf leaf):
-        cdef cnp.npy_intp[2] shape = [self._rows._slots, 3]
+        cdef cnp.npy_intp[2] shape = [max(self._rows._slots, self._ranks * self._padded), 3]
         cdef cnp.ndarray own = cnp.PyArray_EMPTY(2, shape, cnp.NPY_INT64, 0)
         cdef Sums* sums = <Sums*>own.data
+        cdef Py_ssize_t rank, count
         with nogil:
             self._rows.histogram(leaf.start, leaf.stop, sums)
+            for rank in reversed(range(self._ranks if self._padded else 0)):
+                count = self._starts[rank + 1] - self._starts[rank]
+                memmove(sums + rank * self._padded, sums + self._starts[rank], count * sizeof(Sums))
+                memset(sums + rank * self._padded + count, 0, (self._padded - count) * sizeof(Sums))
         leaf.histogram = self._comm.reduce_scatter(own, counts=self._counts)
 
     cdef _find_splits(self, Leaf first, Leaf second):

@@ -7,10 +7,10 @@ Whatever is summed over rows is an integer, so that no sum depends on how the ro
 cimport cython
 cimport numpy as cnp
 from cython cimport floating
-from libc.math cimport INFINITY, copysign, exp, fabs, isnan, log
+from libc.math cimport INFINITY, M_LOG2E, copysign, exp, fabs, isnan, log
 from libc.stdint cimport int8_t, int32_t, int64_t, uint8_t, uint16_t, uint64_t
 from libc.stdlib cimport qsort
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy, memmove, memset
 
 from heapq import heappop, heappush
 

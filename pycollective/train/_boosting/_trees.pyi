@@ -12,6 +12,8 @@ _Bins = NDArray[np.uint8 | np.uint16]
 HESSIAN_BITS: int
 CATEGORICAL: int
 UNUSED: int
+FEW_CATEGORIES: int
+LEAST_CATEGORY_ROWS: int
 
 def differentiate(
     name: str,
@@ -54,7 +56,6 @@ class Splitter:
         first: int,
         stop: int,
         least_rows: int,
-        support: int,
     ) -> None: ...
     def set_units(
         self, least_hessian: float, l2: float, smoothing: float, noise: float
@@ -71,7 +72,7 @@ class Growth:
     def __init__(
         self,
         comm: Any,
-        counts: list[int],
+        starts: _Ints,
         rows: BinnedRows,
         splitter: Splitter,
         columns: _Longs,

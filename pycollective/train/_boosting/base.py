@@ -28,7 +28,7 @@ from pycollective.train._base.row_sampler import RowSampler, common_seed
 from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._boosting import bins, lightgbm_text
 from pycollective.train._boosting.constraints import column_kinds
-from pycollective.train._boosting.features import LEAST_CATEGORY_ROWS, Features, as_pandas, checksum
+from pycollective.train._boosting.features import Features, as_pandas, checksum
 from pycollective.train._boosting.fixed_point import Longs
 from pycollective.train._boosting.forest import Forest, for_walking
 from pycollective.train._boosting.grower import TreeGrower, TreeParameters
@@ -181,7 +181,7 @@ class Boosting(Estimator):
         check_is_fitted(self)
         features, width = self._known_features(), self.n_features_in_
         names = getattr(self, "feature_names_in_", [f"Column_{j}" for j in range(width)])
-        forest = self._forest(len(features.sources(width)))
+        forest = self._forest(width + len(features.added))
         return lightgbm_text.model_text(forest, self._baseline, self._loss(), features, names)
 
     def _loss(self) -> Loss:
@@ -233,7 +233,7 @@ class Boosting(Estimator):
         comm = comm_or_serial(self.comm)
         all_or_raise(comm, self._check_parameters)
         table = all_or_raise(comm, lambda: as_pandas(X))
-        least = min(self.min_samples_leaf, LEAST_CATEGORY_ROWS)
+        least = int(self.min_samples_leaf)
         found = Features.find(comm, table, sample_weight, self.categorical_features, least)
         self._features = all_or_raise(
             comm, lambda: self._known_features().extended(found) if self._is_warm() else found
@@ -439,8 +439,9 @@ class Boosting(Estimator):
         self._nodes: Any = forest.nodes
         self._roots: Longs = forest.roots
         self._sets, features, width = forest.sets, self._known_features(), self.n_features_in_
-        self.is_categorical_ = np.isin(np.arange(width), [*features.categories])
-        self.feature_importances_ = forest.importances(features.sources(width), width)
+        self.is_categorical_ = np.zeros(width, bool)
+        self.is_categorical_[[*features.categories]] = True
+        self.feature_importances_ = forest.importances(width, features.added)
         self.n_iter_ = history.iterations
         self.n_trees_per_iteration_ = len(history.baseline)
         self.train_score_ = -np.array(history.training if self.do_early_stopping_ else [])

@@ -57,6 +57,8 @@ def _uppers(column: Floats, weights: Floats, zeros: float, most: int) -> Floats 
     `zeros` is the weight of the rows that a sparse column leaves out.
     """
     if zeros:
+        if column.min() == column.max():  # as in a one-hot code
+            column, weights = column[:1], weights.sum(keepdims=True)
         column, weights = np.append(column, 0), np.append(weights, zeros)
     alike = weights.min() == weights.max()
     order = None if alike else np.argsort(column)
@@ -87,23 +89,20 @@ def _columns(
             if np.count_nonzero(column) >= least:
                 yield first + j, column, weights, 0
         return
-    entries = scipy.sparse.coo_array(sample)
-    nonzero = entries.data != 0
-    before = sum(comm.allgather(sample.shape[0])[: comm.rank])
-    own = (
-        entries.col[nonzero],
-        entries.row[nonzero].astype(np.int64) + before,
-        entries.data[nonzero],
-    )
-    masks = ((a <= own[0]) & (own[0] < b) for a, b in pairwise(cuts))
-    pieces = comm.alltoall([tuple(part[mask] for part in own) for mask in masks])
-    columns, rows, values = map(np.concatenate, zip(*pieces, strict=True))
-    order, total = np.argsort(columns), weights.sum()
-    numbers, starts, counts = np.unique(columns[order], return_index=True, return_counts=True)
-    for j in np.flatnonzero(counts >= least).tolist():
-        which = order[starts[j] : starts[j] + counts[j]]
-        theirs = weights[rows[which]]
-        yield int(numbers[j]), values[which], theirs, total - theirs.sum()
+    own = scipy.sparse.csr_array(sample)
+    blocks = (own[:, a:b] for a, b in pairwise(cuts))
+    pieces = comm.alltoall([(x.data, x.indices, np.diff(x.indptr)) for x in blocks])
+    values, columns, lengths = map(np.concatenate, zip(*pieces, strict=True))
+    used = np.arange(min(width, len(columns)))
+    if width > len(columns):  # so that the cost does not grow with the empty columns
+        used, columns = np.unique(columns, return_inverse=True)
+    parts = values, columns, np.append(0, lengths.cumsum())
+    share, total = scipy.sparse.csr_array(parts, (len(lengths), len(used))).tocsc(), weights.sum()
+    share.eliminate_zeros()
+    for j in np.flatnonzero(np.diff(share.indptr) >= least).tolist():
+        entries = slice(share.indptr[j], share.indptr[j + 1])
+        theirs = weights[share.indices[entries]]
+        yield first + int(used[j]), share.data[entries], theirs, total - theirs.sum()
 
 
 def find_bins(

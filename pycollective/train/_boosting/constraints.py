@@ -17,8 +17,8 @@ def _directions(given: Any, width: int, names: NDArray[Any] | None) -> NDArray[A
         known = [] if names is None else names.tolist()
         if unknown := sorted(given.keys() - known, key=str):
             raise ValueError(f"monotonic_cst has {unknown[0]!r}, but X has no column of that name.")
-        given = [given.get(name, 0) for name in known] or None
-    directions = np.zeros(width, np.int8) if given is None else np.asarray(given)
+        given = [given.get(name, 0) for name in known] or [0] * width
+    directions = np.asarray(given)
     if directions.shape != (width,) or not np.isin(directions, (-1, 0, 1)).all():
         raise ValueError(
             f"monotonic_cst={given!r} must have -1, 0 or 1 for each of the {width} columns, or be "
@@ -31,8 +31,10 @@ def column_kinds(
     monotonic_cst: Any, features: Features, width: int, names: NDArray[Any] | None
 ) -> NDArray[np.int8]:
     """Returns -1, 0, 1 or CATEGORICAL for each column of the matrix that `features` makes."""
-    kinds = _directions(monotonic_cst, width, names).astype(np.int8)[features.sources(width)]
-    kinds[width:][kinds[width:] != 0] = UNUSED  # a cycle of the calendar is not monotonic in time
+    kinds = np.zeros(width + len(features.added), np.int8)
+    if monotonic_cst is not None:
+        kinds[:width] = _directions(monotonic_cst, width, names)
+    kinds[width:] = UNUSED * abs(kinds[features.added])  # the calendar is not monotonic in time
     for j in features.categories:
         if kinds[j]:
             name = j if names is None else names[j]

@@ -21,15 +21,15 @@ import pycollective as pc
 from pycollective.train._base.arguments import Floats, row_weights
 from pycollective.train._base.consistency import all_or_raise, require_same
 from pycollective.train._base.estimator import Matrix
+from pycollective.train._boosting._trees import FEW_CATEGORIES, LEAST_CATEGORY_ROWS
 
-LEAST_CATEGORY_ROWS = 10  # in a leaf, for a split to place a category, as in scikit-learn
-FEW_CATEGORIES = 255  # up to which a column keeps even its rarest
 MOST_CATEGORIES = 65_535  # a bin has two bytes, and one value is for missing
 CALENDAR = ("month", "day_of_week", "hour")
 
 # What a column holds. The last three are categorical, and differ in how LightGBM reads them: codes
 # are numbers that it takes as they are, categories it looks up, and objects we know only as text.
 NUMBERS, DATES, CODES, CATEGORIES, OBJECTS = "numbers", "dates", "codes", "categories", "objects"
+BLANK = "blank"  # objects that are all missing, on one rank
 Category = str | float
 
 
@@ -125,7 +125,7 @@ def _dates(column: Any) -> list[Floats]:
     if column.isna().all():
         return [np.full(len(column), np.nan)] * (1 + len(CALENDAR))
     if _kind(column) != DATES:
-        raise ValueError(f"Column {column.name!r} held dates in fit, but holds {column.dtype}.")
+        raise ValueError(f"Column {column.name!r} holds {column.dtype}, where dates were fitted.")
     dates = pd.DatetimeIndex(pd.to_datetime(column, utc=True)).tz_localize(None).as_unit("us")
     seconds = (dates.to_numpy() - np.datetime64(0, "us")) / np.timedelta64(1, "s")
     return [seconds, *(np.asarray(getattr(dates, part), np.float64) for part in CALENDAR)]
@@ -166,15 +166,21 @@ def _own_kinds(X: Any, categorical_features: Any) -> tuple[list[int], dict[int, 
     kinds = {}
     for j in declared | others:
         column = _column(table, j)
-        if column.isna().all() and column.dtype.kind != "M" and column.dtype != "category":
-            kind = NUMBERS  # its dtype is a guess
-        else:
-            kind = _kind(column)
+        kind = BLANK if column.dtype == object and column.isna().all() else _kind(column)
         if j in declared:
-            kinds[j] = CODES if kind == NUMBERS else CATEGORIES
-        elif kind == DATES or (kind == CATEGORIES and by_dtype):
+            kinds[j] = CODES if kind in (NUMBERS, BLANK) else CATEGORIES
+        elif kind == DATES or (kind != NUMBERS and by_dtype):
             kinds[j] = kind
     return sorted(declared), kinds
+
+
+def _joined(everyone: list[dict[int, str]]) -> dict[int, str]:
+    """Settles each column's kind from what the ranks found. A blank one goes by the others."""
+    kinds = {}
+    for j in sorted({j for theirs in everyone for j in theirs}):
+        found = {theirs.get(j, NUMBERS) for theirs in everyone} - {BLANK} or {CATEGORIES}
+        kinds[j] = min(found, key=(DATES, CATEGORIES, CODES, NUMBERS).index)
+    return {j: kind for j, kind in kinds.items() if kind != NUMBERS}
 
 
 def _count(
@@ -214,20 +220,16 @@ class Features:
     ) -> "Features":
         """Finds the kinds and categories of all ranks' columns. Collective.
 
-        A column of many categories keeps those that have `least` rows.
+        A column of many categories keeps those that a split can place, with `least` rows in a leaf.
         """
         declared, own = all_or_raise(comm, lambda: _own_kinds(X, categorical_features))
-        everyone = comm.allgather(own)
-        found = {
-            j: {its[j] for its in everyone if j in its} for j in sorted(set().union(*everyone))
-        }
-        if not found:
+        kinds = _joined(comm.allgather(own))
+        if not kinds:
             return cls()
         table = all_or_raise(comm, lambda: _as_table(X))
         names = [*map(str, getattr(table, "columns", range(table.shape[1])))]
         settings = {"columns": len(names), "column names with checksum": checksum(names)}
         require_same(comm, "fit", {**settings, "categorical_features": declared})
-        kinds = {j: min(found[j], key=(DATES, CATEGORIES, CODES).index) for j in found}
         categorical = [j for j, kind in kinds.items() if kind != DATES]
 
         def count() -> list[tuple[list[Category], list[int], bool]]:
@@ -247,7 +249,7 @@ class Features:
                     f"Column {names[j]!r} mixes text such as {examples[True]!r} with numbers such "
                     f"as {examples[False]!r}. Give it one type, on all ranks."
                 )
-            features.categories[j] = _common(totals, least)
+            features.categories[j] = _common(totals, min(least, LEAST_CATEGORY_ROWS))
         return features
 
     def extended(self, later: "Features") -> "Features":
@@ -277,9 +279,10 @@ class Features:
     def dates(self) -> list[int]:
         return [j for j, kind in self.kinds.items() if kind == DATES]
 
-    def sources(self, width: int) -> NDArray[np.intp]:
-        """Returns the table's column for each column of the matrix."""
-        return np.append(np.arange(width), np.repeat(self.dates, len(CALENDAR)).astype(np.intp))
+    @property
+    def added(self) -> list[int]:
+        """The date behind each column that the matrix has after those of the table."""
+        return [j for j in self.dates for _ in CALENDAR]
 
     def applies_to(self, X: Any) -> bool:
         """Whether X needs `matrix`, or is all numbers that scikit-learn can convert."""
@@ -290,7 +293,7 @@ class Features:
         table = _as_table(X)
         if not is_frame(table):
             return self._sparse_matrix(table)
-        matrix, calendar = np.empty((len(table), len(self.sources(table.shape[1])))), table.shape[1]
+        matrix, calendar = np.empty((len(table), table.shape[1] + len(self.added))), table.shape[1]
         for j in range(table.shape[1]):
             column = _column(table, j)
             if j in self.categories:

@@ -1,6 +1,7 @@
 """Fitted trees, as one array of nodes and one of their sets of categories."""
 
 import copy
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,11 +46,13 @@ class Forest(NamedTuple):
 
     @classmethod
     def of(cls, trees: list[Tree]) -> "Forest":
-        every = [node for tree in trees for node in tree]
-        nodes = np.array([(*node[:-1], len(node[-1]) // 2) for node in every], NODE)
-        sets = np.frombuffer(bytes.fromhex("".join([node[-1] for node in every])), np.uint8)
+        *fields, texts = zip(*chain.from_iterable(trees), strict=True)
+        nodes = np.zeros(len(texts), NODE)
+        for (name, _), values in zip(FIELDS, fields, strict=False):
+            nodes[name] = values
+        sets = np.frombuffer(bytes.fromhex("".join(texts)), np.uint8)
         if len(sets):
-            sizes = nodes["set_bytes"]
+            nodes["set_bytes"] = sizes = np.fromiter(map(len, texts), np.int64) // 2
             np.copyto(nodes["value"], sizes.cumsum() - sizes, where=sizes > 0)
         return cls(nodes, np.cumsum([0, *map(len, trees)], dtype=np.int64)[:-1], sets)
 
@@ -89,11 +92,13 @@ class Forest(NamedTuple):
         if not sound:
             raise ValueError(f"The model's trees are damaged, or are not for {width} columns.")
 
-    def importances(self, sources: NDArray[np.intp], width: int) -> Floats:
-        """Returns each of `width` columns' share of the gain. `sources` maps ours to those."""
+    def importances(self, width: int, added: list[int]) -> Floats:
+        """Returns each column's share of the gain. Those past `width` count for columns `added`."""
         splits = self.nodes[self.nodes["column"] >= 0]
-        gains = np.bincount(sources[splits["column"]], splits["gain"], width)
-        return np.asarray(gains / (gains.sum() or 1))
+        gains = np.zeros(width + len(added))
+        np.add.at(gains, splits["column"], splits["gain"] / (splits["gain"].sum() or 1))
+        np.add.at(gains, added, gains[width:].copy())
+        return gains[:width]
 
     def add_to(self, scores: Floats, X: Matrix) -> None:
         """Adds the trees' predictions to `scores`, which has shape (outputs, rows of X)."""

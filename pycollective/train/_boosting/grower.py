@@ -13,7 +13,6 @@ from pycollective.train._base.arguments import Floats
 from pycollective.train._boosting import _trees
 from pycollective.train._boosting.bins import Bins
 from pycollective.train._boosting.constraints import make_monotonic
-from pycollective.train._boosting.features import LEAST_CATEGORY_ROWS
 from pycollective.train._boosting.fixed_point import exact_sum
 from pycollective.train._boosting.forest import Tree
 from pycollective.train._boosting.objective import Objective
@@ -54,11 +53,10 @@ class TreeGrower:
             int(cuts[comm.rank]),
             int(cuts[comm.rank + 1]),
             min(parameters.rows, objective.count),
-            min(parameters.rows, LEAST_CATEGORY_ROWS),
         )
         self._growth = _trees.Growth(
             comm,
-            np.diff(bins.offsets[cuts]).tolist(),
+            bins.offsets[cuts],
             rows,
             self._splitter,
             bins.columns,
@@ -88,10 +86,19 @@ class TreeGrower:
         return self._growth.tree
 
     def _noise(self, gradients: Floats, hessians: Floats) -> float:
-        """Returns the expected gain of setting one more random group of rows apart."""
+        """Returns what each category adds to the gain of a split by chance alone.
+
+        Setting a random group of rows apart gains Σg²/Σh on average. Parting many such groups by
+        the sign of their gradient keeps 2/π of that.
+        """
         objective = self._objective
         squares = exact_sum(self._comm, np.square(gradients * objective.gradient_scale))
-        return NOISE * squares / max(exact_sum(self._comm, hessians * objective.hessian_scale), 1)
+        return (
+            2
+            / math.pi
+            * squares
+            / max(exact_sum(self._comm, hessians * objective.hessian_scale), 1)
+        )
 
     def _allowed(self, random: np.random.Generator) -> NDArray[np.bool_]:
         """Samples the features that a split may use."""
@@ -108,6 +115,3 @@ class TreeGrower:
             make_monotonic(self._growth.tree, values, self._parameters.kinds)
         for leaf in leaves:
             leaf.value = values[leaf.node]
-
-
-NOISE = 1.0

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
 from sklearn import ensemble, metrics
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from threadpoolctl import threadpool_limits
@@ -14,7 +15,7 @@ from threadpoolctl import threadpool_limits
 import pycollective as pc
 from pycollective import train
 from pycollective.train._base.estimator import Monitor
-from pycollective.train._boosting import bins
+from pycollective.train._boosting import _trees, bins
 from tests import processes
 
 Classifier, Regressor = train.HistGradientBoostingClassifier, train.HistGradientBoostingRegressor
@@ -142,6 +143,22 @@ def test_a_quantile_losss_leaves_hold_the_weighted_quantiles(loss, level):
     for value in set(found):
         same = np.repeat(VALUES[found == value], weights[found == value])
         assert value == pytest.approx(np.quantile(same, level, method="inverted_cdf"))
+
+
+def test_the_logistic_loss_is_exact_to_rounding_wherever_a_row_stands():
+    def differentiate(scores, y):
+        losses, gradients, hessians = found = np.empty((3, 1, len(y)))
+        rows = scores[None], y, np.ones(len(y)), losses[0], gradients, hessians
+        assert _trees.differentiate("binomial", 0, *rows) == tuple(abs(found).max(axis=(1, 2)))
+        return found[:, 0]
+
+    scores = np.r_[np.linspace(-40, 40, 10_001), 1e-300, 699, -699, 1e300, -1e300]
+    y = np.arange(len(scores)) % 2 * 1.0
+    wrong, found = scores * (1 - 2 * y), differentiate(scores, y)
+    p, q = scipy.special.expit([wrong, -wrong])
+    expected = np.logaddexp(0, wrong), (1 - 2 * y) * p, p * q
+    np.testing.assert_allclose(found, expected, rtol=2e-15, atol=1e-303)
+    np.testing.assert_array_equal(differentiate(scores[1:], y[1:]), found[:, 1:])
 
 
 def test_many_rows_in_one_bin_overflow_nothing():

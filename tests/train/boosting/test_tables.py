@@ -135,6 +135,13 @@ def test_every_spelling_of_a_table_gives_the_same_trees():
         np.testing.assert_array_equal(model.predict(x), expected)
 
 
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_a_text_column_may_be_empty_in_fit(dtype):
+    blank = TABLE.assign(shop=pd.Series([None] * ROWS, dtype=dtype))
+    model = Regressor(**FEW).fit(blank, VALUES)
+    np.testing.assert_array_equal(model.predict(TABLE), model.predict(blank))
+
+
 def test_dates_count_by_their_time_and_by_the_calendar():
     y = (DAYS.dt.day_of_week > 4) + 2.0 * (DAYS.dt.month == 12) + (DAYS > "2023-03-09")
     x = DAYS.where(SHOPS > 0).to_frame("day")
@@ -145,7 +152,7 @@ def test_dates_count_by_their_time_and_by_the_calendar():
         np.testing.assert_array_equal(model.predict(same.to_frame()), model.predict(x))
     model.set_params(monotonic_cst=[1]).fit(x, y)
     assert (np.diff(model.predict(x.dropna().sort_values("day"))) >= 0).all()
-    with pytest.raises(ValueError, match="'day' held dates"):
+    with pytest.raises(ValueError, match=r"'day' holds .*, where dates"):
         model.predict(x.astype(str))
 
 
