@@ -96,9 +96,9 @@ class Forest(NamedTuple):
         """Returns each column's share of the gain. Those past `width` count for columns `added`."""
         splits = self.nodes[self.nodes["column"] >= 0]
         gains = np.zeros(width + len(added))
-        np.add.at(gains, splits["column"], splits["gain"] / (splits["gain"].sum() or 1))
+        np.add.at(gains, splits["column"], splits["gain"])
         np.add.at(gains, added, gains[width:].copy())
-        return gains[:width]
+        return np.asarray(gains[:width] / (gains[:width].sum() or 1))
 
     def add_to(self, scores: Floats, X: Matrix) -> None:
         """Adds the trees' predictions to `scores`, which has shape (outputs, rows of X)."""

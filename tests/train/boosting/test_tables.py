@@ -129,6 +129,7 @@ def test_every_spelling_of_a_table_gives_the_same_trees():
         ([True, False, True, True, False], plain.to_numpy()),
         (np.array([0, 2, 3]), plain.to_numpy().tolist()),
         ("from_dtype", x.convert_dtypes()),
+        ("from_dtype", x.assign(member=x["member"].astype(object))),
     ]:
         model = Regressor(**FEW, categorical_features=declared).fit(same, VALUES)
         np.testing.assert_array_equal(model.predict(same), expected)
