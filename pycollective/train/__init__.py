@@ -19,8 +19,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pycollective.train._optimize.lbfgs import MinimizeResult, minimize
-from pycollective.train._stats.metrics import confusion_matrix, roc_auc
+from pycollective.train._stats.metrics import confusion_matrix, log_loss, roc_auc
 from pycollective.train._stats.quantiles import quantiles
+from pycollective.train._stats.scorers import scorer
 from pycollective.train._sync.averager import ParameterAverager
 from pycollective.train._sync.server import ParameterServer
 
@@ -33,25 +34,41 @@ if TYPE_CHECKING:
     from pycollective.train._linear.logistic import LogisticRegression
     from pycollective.train._linear.ridge import Ridge
     from pycollective.train._linear.sgd import SGDClassifier
+    from pycollective.train._preprocessing.encoders import OneHotEncoder, OrdinalEncoder
+    from pycollective.train._preprocessing.imputer import SimpleImputer
+    from pycollective.train._preprocessing.sample import FitOnSample
+    from pycollective.train._preprocessing.scaler import StandardScaler
+    from pycollective.train._preprocessing.table import TableEncoder
     from pycollective.train._reading import read_shard
     from pycollective.train._reading.shard import Shard
+    from pycollective.train._storage.saving import load, save
 
 __all__ = [
+    "FitOnSample",
     "HistGradientBoostingClassifier",
     "HistGradientBoostingRegressor",
     "KMeans",
     "LogisticRegression",
     "MinimizeResult",
+    "OneHotEncoder",
+    "OrdinalEncoder",
     "ParameterAverager",
     "ParameterServer",
     "Ridge",
     "SGDClassifier",
     "Shard",
+    "SimpleImputer",
+    "StandardScaler",
+    "TableEncoder",
     "confusion_matrix",
+    "load",
+    "log_loss",
     "minimize",
     "quantiles",
     "read_shard",
     "roc_auc",
+    "save",
+    "scorer",
 ]
 
 # These need SciPy or scikit-learn, so they are imported on first use.
@@ -64,6 +81,14 @@ _LAZY_MODULES = {
     "SGDClassifier": "_linear.sgd",
     "Shard": "_reading.shard",
     "read_shard": "_reading",
+    "FitOnSample": "_preprocessing.sample",
+    "OneHotEncoder": "_preprocessing.encoders",
+    "OrdinalEncoder": "_preprocessing.encoders",
+    "SimpleImputer": "_preprocessing.imputer",
+    "StandardScaler": "_preprocessing.scaler",
+    "TableEncoder": "_preprocessing.table",
+    "load": "_storage.saving",
+    "save": "_storage.saving",
 }
 
 
@@ -73,10 +98,10 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
-        if (missing := (error.name or "").partition(".")[0]) not in ("scipy", "sklearn"):
+        if (missing := (error.name or "").partition(".")[0]) not in ("pandas", "scipy", "sklearn"):
             raise
         raise ModuleNotFoundError(
-            f"train.{name} needs {missing}: pip install scikit-learn scipy", name=missing
+            f"train.{name} needs {missing}: pip install scikit-learn scipy pandas", name=missing
         ) from error
 
 

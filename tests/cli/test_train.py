@@ -368,9 +368,9 @@ def test_a_model_of_version_1_opens_and_others_do_not(tmp_path, here):
         "predict", FIXTURES / "checkpoint-1.npz", data, status=2
     )
     with np.load(model) as members:
-        header = json.dumps({**json.loads(str(members["header"])), "version": 2})
+        header = json.dumps({**json.loads(str(members["header"])), "version": 3})
         np.savez(tmp_path / "later.npz", **{**members, "header": header})
-    assert "format version 2" in here("predict", tmp_path / "later.npz", data, status=2)
+    assert "format version 3" in here("predict", tmp_path / "later.npz", data, status=2)
 
 
 def test_trees_and_centres_of_version_1_open(tmp_path, here):

@@ -64,7 +64,8 @@ def test_parameters_result_and_errors_are_documented(name, in_source):
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_fitted_attributes_are_documented(name):
     X = pd.DataFrame({"a": np.arange(40.0), "b": np.arange(40.0) % 3})
-    model = getattr(train, name)().fit(X, X["a"] > 20)
+    inner = [train.StandardScaler()] if name == "FitOnSample" else []
+    model = getattr(train, name)(*inner).fit(X, X["a"] > 20)
     fitted = {key for key in vars(model) if key.endswith("_") and key[0] != "_"}
     assert set(entries(type(model), "Attributes")) == fitted
 

@@ -1,17 +1,13 @@
-"""The base classes of the estimators: checks of the input, scoring, and pickling."""
+"""The base classes of the estimators: checks of the input, and scoring."""
 
-import copy
-import gc
-import numbers
 import warnings
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -21,15 +17,14 @@ from pycollective.train._base.arguments import (
     Floats,
     all_classes,
     class_numbers,
-    is_text,
     labels,
     row_weights,
     unpadded,
 )
 from pycollective.train._base.blas import shared_cores
-from pycollective.train._base.consistency import all_or_raise, require_same
-from pycollective.train._base.pipelines import check_steps
-from pycollective.train._base.serial import comm_or_serial
+from pycollective.train._base.collective import Collective, unit
+from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._stats.scorers import Scorer
 from pycollective.train._storage.checkpoint import PathLike
 
 E = TypeVar("E", bound="Estimator")
@@ -62,36 +57,11 @@ class FitResult(NamedTuple):
     message: str
 
 
-def _plain(value: Any) -> Any:
-    """Converts a parameter to a plain value that ranks can compare."""
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic | list | tuple):
-        return np.asarray(value).tolist()
-    return value if isinstance(value, str | numbers.Real | None) else type(value).__name__
-
-
-def _unit(x: Any) -> str:
-    """Returns the unit of an array of quantities, which scikit-learn's conversion drops."""
-    return str(getattr(x, "unit", getattr(x, "units", ""))) if isinstance(x, np.ndarray) else ""
-
-
-def _is_a_rank() -> bool:
-    """Whether this process has a communicator that it shares with others."""
-    found = (x for x in gc.get_objects() if issubclass(type(x), pc.Communicator))
-    return any(getattr(comm, "size", 1) > 1 for comm in found)
-
-
-class Estimator(BaseEstimator):  # type: ignore[misc]
+class Estimator(Collective):
     """The base of all estimators. A subclass implements `_check_parameters` and `_solve`."""
 
-    comm: pc.Communicator | None
-    n_features_in_: int
-    feature_names_in_: NDArray[np.object_]
     _several_targets = False
     _missing_values = False
-    _private_state: tuple[str, ...] = ()  # what a fit sets, beside the public attributes
-    _lost_comm = False  # pickling dropped a communicator of several ranks
 
     def _check_parameters(self) -> None:
         raise NotImplementedError
@@ -155,49 +125,24 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, monitor: Monitor) -> FitResult:
         """Fits the model. If that fails, it restores the estimator's earlier state."""
-        before = dict(vars(self))
-        try:
+        with self._restored_on_error():
             return self._check_and_solve(X, y, sample_weight, monitor)
-        except BaseException:
-            self.__dict__ = before
-            raise
 
     def _check_and_solve(
         self, X: Any, y: Any, sample_weight: ArrayLike | None, monitor: Monitor
     ) -> FitResult:
-        if self.__dict__.pop("_lost_comm", False) and self.comm is None and _is_a_rank():
-            raise ValueError(
-                f"This {type(self).__name__} was fitted on several ranks, and pickling took its "
-                "communicator away, so each rank would go on with its own rows alone. Call "
-                "set_params(comm=comm), or set_params(comm=None) to fit in this process only."
-            )
-        comm = comm_or_serial(self.comm)
+        comm = self._begin_fit()
 
         def check() -> Rows:
             self._check_parameters()
             return self._check_rows(X, y, sample_weight, least=int(comm.size == 1))
 
         rows = all_or_raise(comm, check)
-        check_steps(comm, f"{type(self).__name__}.fit")
-        names = getattr(self, "feature_names_in_", None)
-        settings = {
-            "estimator": type(self).__name__,
-            **self._settings(),
-            "columns": rows.X.shape[1],
-            "column names with checksum": names is not None
-            and zlib.crc32(ascii([*names]).encode()),
-            "y.shape[1:]": rows.y.shape[1:],
-            "units of X and y": [_unit(X), _unit(y)],
-        }
-        require_same(comm, f"{type(self).__name__}.fit", settings)
+        self._agree(comm, {"y.shape[1:]": rows.y.shape[1:], "units of X and y": [unit(X), unit(y)]})
         if not comm.allreduce(float(rows.weights.sum())):
             raise ValueError("There are no rows on any rank, or every sample weight is zero.")
         with shared_cores(comm):
             return self._solve(comm, rows, monitor)
-
-    def _settings(self) -> dict[str, Any]:
-        """Returns the parameters that must be the same on every rank."""
-        return {name: _plain(value) for name, value in self.get_params(deep=False).items()}
 
     def _check_rows(self, X: Any, y: Any, sample_weight: ArrayLike | None, least: int) -> Rows:
         if not least and getattr(X, "shape", ())[:1] == getattr(y, "shape", ())[:1] == (0,):
@@ -220,78 +165,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             check_is_fitted(self)
         return self._validated(X, ensure_min_samples=0, reset=reset)
 
-    def _stored(self) -> list[str]:
-        """Names the attributes that a model file holds: arrays, numbers or strings."""
-        return [name for name in vars(self) if name.endswith("_")] + [*self._private_state]
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self._missing_values
         tags.target_tags.multi_output = self._several_targets
         return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Drops the communicator of a fitted estimator.
-
-        An unfitted one keeps it, and so cannot be pickled: in another process it would silently fit
-        one rank's rows.
-        """
-        state = dict(super().__getstate__())
-        if "n_features_in_" not in state:
-            return state
-        if getattr(self.comm, "size", 1) > 1:
-            state["_lost_comm"] = True
-        return {**state, "comm": None}
-
-    def set_params(self: E, **params: Any) -> E:
-        """Set parameters, as in scikit-learn.
-
-        A fitted model is pickled without its communicator. To fit it again, give it one here.
-
-        Parameters
-        ----------
-        **params
-            New values, by the names that the constructor takes.
-
-        Returns
-        -------
-        self
-            The estimator.
-
-        Raises
-        ------
-        ValueError
-            If a name is not a parameter.
-
-        Examples
-        --------
-        >>> import pycollective as pc
-        >>> from pycollective import train
-        >>> comm = pc.init()
-        >>> train.Ridge().set_params(alpha=2.0, comm=comm).alpha
-        2.0
-        """
-        super().set_params(**params)
-        if "comm" in params:
-            self.__dict__.pop("_lost_comm", None)
-        return self
-
-    def __sklearn_clone__(self: E) -> E:
-        other: E = super().__sklearn_clone__()
-        if self._lost_comm:
-            other._lost_comm = True
-        return other
-
-    def __copy__(self: E) -> E:
-        other = type(self).__new__(type(self))
-        other.__dict__.update(vars(self))
-        return other
-
-    def __deepcopy__(self: E, memo: dict[int, Any]) -> E:
-        other = memo[id(self)] = copy.copy(self)
-        other.__dict__.update(copy.deepcopy(vars(self), memo))
-        return other
 
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
@@ -376,24 +255,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         >>> model.score(X, ["a", "b", "b", "b"])
         0.75
         """
-
-        def count() -> tuple[float, float]:
-            predicted, truth = self.predict(X), np.asarray(unpadded(y))
-            truth = labels("y", truth[:, 0] if truth.shape[1:] == (1,) else truth)
-            if len(truth) != len(predicted):
-                raise ValueError(f"X has {len(predicted)} rows, but y has {len(truth)}.")
-            if len(truth) and is_text(truth) != is_text(predicted):
-                raise ValueError("Of y and the model's classes, one is text and one is numbers.")
-            weights = row_weights(sample_weight, len(truth))
-            return float(weights @ (predicted == truth)) if len(truth) else 0.0, float(
-                weights.sum()
-            )
-
-        comm = comm_or_serial(self.comm)
-        right, total = comm.allreduce(all_or_raise(comm, count))
-        if not total:
-            raise ValueError("There are no rows on any rank, or every sample weight is zero.")
-        return float(right / total)
+        return Scorer("accuracy", self.comm)(self, X, y, sample_weight)
 
 
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
@@ -440,22 +302,4 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         >>> round(model.score(X, y), 3)
         0.997
         """
-
-        def check() -> tuple[Floats, Floats, Floats]:
-            predicted, truth = self.predict(X), self._check_targets(np.asarray(unpadded(y)))
-            predicted, truth = (a[:, None] if a.ndim == 1 else a for a in (predicted, truth))
-            if truth.shape != predicted.shape:
-                raise ValueError(
-                    f"y has shape {truth.shape}, but the predictions {predicted.shape}."
-                )
-            return predicted, truth, row_weights(sample_weight, len(truth))
-
-        comm = comm_or_serial(self.comm)
-        predicted, truth, weights = all_or_raise(comm, check)
-        total, sums = comm.allreduce((float(weights.sum()), weights @ truth))
-        if not total:
-            raise ValueError("There are no rows on any rank, or every sample weight is zero.")
-        own = weights @ (truth - predicted) ** 2, weights @ (truth - sums / total) ** 2
-        error, spread = comm.allreduce(own)
-        unexplained = np.divide(error, spread, out=np.sign(error), where=spread > 0)
-        return float(1 - unexplained.mean())
+        return Scorer("r2", self.comm)(self, X, y, sample_weight)

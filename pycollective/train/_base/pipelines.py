@@ -8,9 +8,11 @@ import inspect
 import numbers
 import re
 import sys
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Set
 from itertools import zip_longest
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ import pycollective as pc
 from pycollective.train._base.consistency import all_or_raise
 
 Leaf = str | NDArray[Any]
-Step = tuple[str, dict[str, Leaf]]  # its name and class, and its flattened attributes
+Step = tuple[str, str, dict[str, Leaf]]  # its name and class, the remedy, and its attributes
 
 FITS = ("fit", "_fit", "fit_transform", "fit_predict")
 # These say how a fit was run or what it saw, and have no part in `transform`.
@@ -31,22 +33,43 @@ INCIDENTAL = re.compile(
 )
 # The attributes that hold a composite's steps. A ColumnTransformer's fitted ones come first.
 MEMBERS = ("steps", "transformer_list", "transformers_", "transformers")
-REMEDY = (
-    "Each rank fitted it to its own rows, so a column would not mean the same on all. Fit it once, "
-    "to a sample of all ranks' rows, broadcast it, and put it in the pipeline as "
-    "sklearn.frozen.FrozenEstimator(step)."
-)
+COLLECTIVE = ("StandardScaler", "SimpleImputer", "OneHotEncoder", "OrdinalEncoder")
 
 
 def _is(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def in_column_transformer() -> bool:
+    """Whether a ColumnTransformer is fitting the caller."""
+    owners = (f.f_locals.get("self") for f in _frames() if f.f_code.co_name == "fit_transform")
+    return any(_is(owner, "sklearn.compose", "ColumnTransformer") for owner in owners)
+
+
+def _warn_of_local_scoring() -> None:
+    """Warns if a search or a cross-validation will score the caller by a scikit-learn metric."""
+    for frame in _frames():
+        scorer = frame.f_locals.get("scorer") if frame.f_code.co_name == "_fit_and_score" else None
+        for one in getattr(scorer, "_scorers", {"": scorer}).values():
+            metric = getattr(one, "_score_func", None)
+            if (getattr(metric, "__module__", None) or "").startswith("sklearn."):
+                warnings.warn(
+                    f"scoring={one!r} sees only this rank's rows, so each rank gets its own score "
+                    "and a search picks different winners. Pass scoring=train.scorer(name, comm).",
+                    stacklevel=2,
+                )
+
+
 def _upstream() -> list[tuple[str, Any]] | None:
     """Returns the steps that the caller's rows have been through, or None outside a pipeline."""
     found: dict[int, list[tuple[str, Any]]] = {}
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame in _frames():
         owner = frame.f_locals.get("self") if frame.f_code.co_name in FITS else None
         if _is(owner, "sklearn.pipeline", "Pipeline"):
             # Pipeline._fit loops over all but the last step, and this is its loop variable.
@@ -150,19 +173,32 @@ def _members(step: Any) -> list[tuple[str, Any]]:
     return [(name, member) for name, member, *_ in entries]
 
 
-def _describe(name: str, step: Any) -> Iterator[Step]:
+def _remedy(step: Any) -> str:
+    """Says what to use in place of a step that learned from one rank's rows."""
+    name, package = type(step).__name__, type(step).__module__.partition(".")[0]
+    if package == "pycollective":
+        return f"Give the {name} comm=comm."
+    if package == "sklearn" and name in COLLECTIVE:
+        use = f"train.{name}(comm=comm), which is fitted to all ranks' rows"
+    else:
+        use = f"train.FitOnSample({name}(...), comm=comm), which fits it to a sample of all ranks"
+    return f"Use {use}; or fit it once, broadcast it, and wrap it in a FrozenEstimator."
+
+
+def _describe(comm: pc.Communicator, name: str, step: Any) -> Iterator[Step]:
     """Flattens a step. Its inner steps come first, so that an error names the innermost."""
     while _is(step, "sklearn.frozen", "FrozenEstimator"):
         step = step.estimator
     if hasattr(step, "fit_resample"):  # imbalanced-learn's samplers only choose rows
         return
-    learned = _learned(step)
+    alike = type(step).__module__.startswith("pycollective.") and step.comm is comm
+    learned = {} if alike else _learned(step)  # its own fit compared the ranks
     for inner, member in _members(step):
-        yield from _describe(f"{name}__{inner}", member)
+        yield from _describe(comm, f"{name}__{inner}", member)
         del learned[f"step {inner}"]
     kind = step if isinstance(step, str | None) else type(step).__name__
     leaves = (leaf for key, value in learned.items() for leaf in _leaves(key, value, (id(step),)))
-    yield f"{name!r} ({kind})", dict(leaves)
+    yield f"{name!r} ({kind})", _remedy(step), dict(leaves)
 
 
 def _same(first: Leaf | None, other: Leaf | None, least: float) -> bool:
@@ -187,7 +223,8 @@ def _same(first: Leaf | None, other: Leaf | None, least: float) -> bool:
 
 
 def _difference(first: list[Step], own: list[Step], ranks: str) -> str | None:
-    for (title, theirs), (own_title, ours) in zip_longest(first, own, fillvalue=("no step", {})):
+    absent: Step = ("no step", "", {})
+    for (title, remedy, theirs), (own_title, _, ours) in zip_longest(first, own, fillvalue=absent):
         if title != own_title:
             return f"{ranks} have different pipelines, with {title} and {own_title} in one place."
         for path in sorted({*theirs, *ours}, key=lambda path: (path[0] == "_", path)):
@@ -195,7 +232,8 @@ def _difference(first: list[Step], own: list[Step], ranks: str) -> str | None:
             if not _same(theirs.get(path), ours.get(path), least=float(path == "mean_")):
                 return (
                     f"the pipeline's step {title} has a different {path.partition('.')[0]} on "
-                    f"{ranks}. {REMEDY}"
+                    f"{ranks}. Each rank fitted it to its own rows, so a column would not mean the "
+                    f"same on all. {remedy}"
                 )
     return None
 
@@ -207,12 +245,15 @@ def check_steps(comm: pc.Communicator, caller: str) -> None:
     """
     if comm.size == 1:
         return
+    _warn_of_local_scoring()
     upstream = _upstream()
     inside = comm.allgather(upstream is not None)
     if sum(inside) < 2:
         return
     root = inside.index(True)
-    own = all_or_raise(comm, lambda: [one for step in upstream or () for one in _describe(*step)])
+    own = all_or_raise(
+        comm, lambda: [one for step in upstream or () for one in _describe(comm, *step)]
+    )
     first = comm.broadcast(own if comm.rank == root else [], root=root)
     ranks = f"ranks {root} and {comm.rank}"
     difference = None if upstream is None else _difference(first, own, ranks)

@@ -32,6 +32,7 @@ from pycollective.train._linear import version_1
 from pycollective.train._linear.columns import Columns, blocks
 from pycollective.train._optimize.lbfgs import MinimizeResult, solve
 from pycollective.train._storage.checkpoint import Checkpoint, State
+from pycollective.train._storage.export import SklearnExport
 
 # Stages are used if a cell is over FAR times its column's scale from the centre. Each stage lets
 # outliers lie STAGE times as far out as the one before.
@@ -229,7 +230,7 @@ def result_dtype(comm: pc.Communicator, X: Matrix) -> type:
     return np.float64 if wide else np.float32
 
 
-class LinearClassifier(Classifier):
+class LinearClassifier(SklearnExport, Classifier):
     """Prediction from `coef_` and `intercept_`."""
 
     coef_: NDArray[Any]

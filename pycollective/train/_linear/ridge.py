@@ -11,11 +11,12 @@ from pycollective.train._base.estimator import FitResult, MatrixLike, Monitor, R
 from pycollective.train._linear.base import fit_linear, result_dtype
 from pycollective.train._linear.columns import blocks
 from pycollective.train._linear.least_squares import least_squares
+from pycollective.train._storage.export import SklearnExport
 
 MOST_DIRECT_COLUMNS = 2000  # whose Gram matrix takes 32 MB
 
 
-class Ridge(Regressor):
+class Ridge(SklearnExport, Regressor):
     """Least squares with an L2 penalty on the rows of all ranks, with scikit-learn's interface.
 
     It minimises Σ weight·(y − Xw − b)² + alpha·‖w‖².

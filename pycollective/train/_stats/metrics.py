@@ -11,9 +11,9 @@ from pycollective.train._base.arguments import (
     Floats,
     all_classes,
     class_numbers,
-    labels,
     row_weights,
 )
+from pycollective.train._base.arguments import labels as checked_labels
 from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._base.serial import comm_or_serial
 
@@ -82,7 +82,7 @@ def roc_auc(
     def check() -> tuple[NDArray[Any], Floats, Floats]:
         for array in (y, score, sample_weight):
             require_bare(array, "roc_auc")
-        truth, scores = labels("y", y), np.asarray(score, np.float64)
+        truth, scores = checked_labels("y", y), np.asarray(score, np.float64)
         _check_lengths(truth, "score", scores)
         if np.isnan(scores).any():
             raise ValueError("score holds NaN.")
@@ -106,6 +106,96 @@ def roc_auc(
     if not (pairs := negatives.sum() * positives.sum()):
         raise ValueError("roc_auc needs two classes, but all rows of one have zero weight.")
     return float((areas + positives * (np.cumsum(negatives) - negatives)).sum() / pairs)
+
+
+def weighted_mean(comm: pc.Communicator, values: Floats, weights: Floats) -> Any:
+    """Returns the mean over all ranks' rows, along axis 0. Collective."""
+    total, sums = comm.allreduce((float(weights.sum()), weights @ values))
+    if not total:
+        raise ValueError("There are no rows on any rank, or every sample weight is zero.")
+    return sums / total
+
+
+def log_loss(
+    y: ArrayLike,
+    probabilities: ArrayLike,
+    comm: pc.Communicator | None,
+    *,
+    sample_weight: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+) -> float:
+    """Return the mean of minus the logarithm of the true class's probability, over all ranks.
+
+    Collective. As in scikit-learn, a probability is kept one machine epsilon from 0 and 1.
+
+    Parameters
+    ----------
+    y : array-like of shape (n_samples,)
+        The true labels of this rank's rows, as numbers or text. There may be none.
+    probabilities : array-like of shape (n_samples, n_classes) or (n_samples,)
+        A column for each class in sorted order, as from `predict_proba`; or, with two classes,
+        only the greater one's.
+    comm : Communicator or None
+        The ranks that take part. None means only this process, even under a launcher.
+    sample_weight : array-like of shape (n_samples,), optional
+        A weight of 0 or more for each of this rank's rows. The default is 1.
+    labels : array-like of shape (n_classes,), optional
+        The classes, such as a model's `classes_`. The default is those in any rank's `y`.
+
+    Returns
+    -------
+    float
+        The loss, the same on every rank.
+
+    Raises
+    ------
+    ValueError
+        If a probability is not from 0 to 1, the columns are not one for each class, the lengths
+        differ, or no rank has a row of positive weight.
+    TypeError
+        If an array has units, a mask or other meaning that its bare numbers would lose.
+
+    Examples
+    --------
+    >>> import pycollective as pc
+    >>> from pycollective import train
+    >>> comm = pc.init()
+    >>> own = comm.shard(4)
+    >>> round(train.log_loss([0, 0, 1, 1][own], [0.1, 0.4, 0.35, 0.8][own], comm), 3)
+    0.472
+    """
+    ranks = comm_or_serial(comm)
+
+    def check() -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], Floats]:
+        for array in (y, probabilities, sample_weight):
+            require_bare(array, "log_loss")
+        truth, table = checked_labels("y", y), np.asarray(probabilities)
+        table = table if table.dtype.kind == "f" else table.astype(np.float64)
+        if table.ndim not in (1, 2) or len(table) != len(truth):
+            raise ValueError(f"y has shape {truth.shape}, but probabilities has {table.shape}.")
+        if not ((table >= 0) & (table <= 1)).all():
+            raise ValueError("probabilities must be from 0 to 1, and not NaN.")
+        if table.shape[1:] in ((), (1,)):
+            table = np.column_stack([1 - table, table])
+        given = truth[:0] if labels is None else checked_labels("labels", labels)
+        return truth, given, table, row_weights(sample_weight, len(truth))
+
+    truth, given, table, weights = all_or_raise(ranks, check)
+    classes = all_classes(ranks, truth, given)
+
+    def losses() -> Floats:
+        if labels is not None and (unknown := set(classes.tolist()) - set(given.tolist())):
+            raise ValueError(f"y holds the class {min(unknown)!r}, which has no probability.")
+        if len(truth) and table.shape[1] != len(classes):
+            raise ValueError(
+                f"There are probabilities for {table.shape[1]} classes, but all ranks have "
+                f"{len(classes)}. If y lacks some, pass labels=model.classes_."
+            )
+        right = table[np.arange(len(truth)), class_numbers(classes, truth)].astype(np.float64)
+        least = float(np.finfo(table.dtype).eps)
+        return np.asarray(-np.log(right.clip(least, 1 - least)))
+
+    return float(weighted_mean(ranks, all_or_raise(ranks, losses), weights))
 
 
 def confusion_matrix(
@@ -157,7 +247,7 @@ def confusion_matrix(
     def check() -> tuple[NDArray[Any], NDArray[Any], Floats]:
         for array in (y, predicted, sample_weight):
             require_bare(array, "confusion_matrix")
-        truth, guess = labels("y", y), labels("predicted", predicted)
+        truth, guess = checked_labels("y", y), checked_labels("predicted", predicted)
         _check_lengths(truth, "predicted", guess)
         if any(a.dtype.kind == "f" and (a != np.floor(a)).any() for a in (truth, guess)):
             raise ValueError("confusion_matrix takes classes, but was given continuous values.")

@@ -1,69 +1,78 @@
-"""Saves and loads a fitted estimator, with what is needed to read data for it."""
+"""Saves and loads a fitted model, with what is needed to read data for it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+from sklearn.pipeline import Pipeline
 
-from pycollective import train
 from pycollective.train._base.arguments import is_text, text_array
 from pycollective.train._reading.names import Names
 from pycollective.train._storage import archive
+from pycollective.train._storage.stored_form import Reader, Unknown, Writer, our_class
 
-VERSION = 1
+VERSION = 2
 
 
 class Saved(NamedTuple):
-    estimator: Any
-    columns: Sequence[Any]
-    label: str | int | None  # as it was given for the training data
-    bare: bool  # the columns were the whole of a table, which had no label
+    """What a model file holds. A field that a file lacks takes its default."""
+
+    estimator: Any  # one of ours, or a Pipeline that ends in one
+    columns: Sequence[Any] | None = None  # None: the model was fitted to an array without names
+    label: str | int | None = None  # as it was given for the training data
+    bare: bool = False  # the columns were the whole of a table, which had no label
+
+
+def last_step(model: Any) -> Any:
+    return last_step(model.steps[-1][1]) if isinstance(model, Pipeline) else model
 
 
 def save(path: Path, saved: Saved) -> None:
-    estimator, columns = saved.estimator, saved.columns
-    arrays = {name: np.asarray(getattr(estimator, name)) for name in estimator._stored()}
-    if "classes_" in arrays and arrays["classes_"].dtype.hasobject:
-        arrays["classes_"] = arrays["classes_"].astype(str)
-    described: dict[str, Any]
-    if isinstance(columns, Names):
-        described, arrays["columns"] = {"packed": True}, np.frombuffer(columns.packed, np.uint8)
-    elif isinstance(columns, range):
-        described = {"range": [columns.start, columns.stop, columns.step]}
+    fields, writer = saved._asdict(), Writer()
+    header = {"estimator": writer.form("", fields.pop("estimator")), **writer.each("", fields)}
+    archive.write(path, "model", VERSION, header, writer.arrays)
+
+
+def _version_1(header: dict[str, Any], arrays: archive.Arrays) -> Saved:
+    estimator, described = our_class(header["estimator"])(**header["parameters"]), header["columns"]
+    columns: Sequence[Any]
+    if "packed" in described:
+        columns = Names(arrays.pop("columns").tobytes())
     else:
-        described = {"list": list(columns)}
-    parameters = estimator.get_params(deep=False)
-    del parameters["comm"]
-    header = {
-        "estimator": type(estimator).__name__,
-        "parameters": parameters,
-        "columns": described,
-        "label": saved.label,
-        "bare": saved.bare,
-    }
-    archive.write(path, "model", VERSION, header, arrays)
+        columns = range(*described["range"]) if "range" in described else described["list"]
+    for attribute, array in arrays.items():
+        if attribute in estimator._private_state:
+            setattr(estimator, attribute, array)
+        elif attribute.endswith("_") and not attribute.startswith("_"):
+            setattr(estimator, attribute, array if array.ndim else array.item())
+    if "classes_" in arrays and is_text(arrays["classes_"]):
+        estimator.classes_ = text_array(arrays["classes_"].tolist())
+    estimator._restore()
+    return Saved(estimator, columns, header["label"], header.get("bare", False))
 
 
 def load(path: Path) -> Saved:
     header, arrays = archive.read(path, "model", VERSION)
-    name = header.get("estimator")
-    if name not in train.__all__ or not hasattr(getattr(train, name), "predict"):
-        raise ValueError(f"{path} holds a {name}, which this pycollective lacks. Upgrade it.")
     try:
-        estimator, described = getattr(train, name)(**header["parameters"]), header["columns"]
-        columns: Sequence[Any]
-        if "packed" in described:
-            columns = Names(arrays.pop("columns").tobytes())
+        if header["version"] == 1:
+            saved = _version_1(header, arrays)
         else:
-            columns = range(*described["range"]) if "range" in described else described["list"]
-        for attribute, array in arrays.items():
-            if attribute.endswith("_") and not attribute.startswith("_"):
-                setattr(estimator, attribute, array if array.ndim else array.item())
-        if "classes_" in arrays and is_text(arrays["classes_"]):
-            estimator.classes_ = text_array(arrays["classes_"].tolist())
-        for attribute in estimator._private_state:
-            setattr(estimator, attribute, arrays[attribute])
-        return Saved(estimator, columns, header["label"], header.get("bare", False))
-    except (KeyError, TypeError) as error:
+            saved = Saved(
+                **Reader(arrays).each({k: header[k] for k in Saved._fields if k in header})
+            )
+        for name in last_step(saved.estimator)._private_state:
+            getattr(last_step(saved.estimator), name)
+        return saved
+    except Unknown as error:
+        raise ValueError(
+            f"{path} holds a {error}, which this pycollective lacks. Upgrade it."
+        ) from None
+    except (
+        AttributeError,
+        ImportError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ValueError(f"{path} is damaged, or from a later pycollective: {error}") from None

@@ -31,7 +31,7 @@ SHARDS = [slice(0, 30), slice(30, 70), slice(70, 120)]
 GRADES = np.column_stack([np.arange(120) % 3, Y])  # every shard has each value
 FRAME = pd.DataFrame({"grade": np.array(list("abc"))[GRADES[:, 0]], "size": X[:, 0]})
 WORDS = [f"{['bad', 'good'][y]} {['ant', 'bee', 'cat'][g]}" for g, y in GRADES]
-ESTIMATORS = [name for name in train.__all__ if hasattr(getattr(train, name), "fit")]
+ESTIMATORS = [name for name in train.__all__ if hasattr(getattr(train, name), "predict")]
 
 
 class Centre(TransformerMixin, BaseEstimator):

@@ -1,0 +1,1 @@
+"""Transformers that are fitted to the rows of all ranks."""
