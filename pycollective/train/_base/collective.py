@@ -51,7 +51,7 @@ class Collective(BaseEstimator):  # type: ignore[misc]
     n_features_in_: int
     feature_names_in_: NDArray[np.object_]
     _private_state: tuple[str, ...] = ()  # what a fit sets, beside the public attributes
-    _lost_comm = False  # pickling dropped a communicator of several ranks
+    _lost_comm = False  # pickling or saving dropped a communicator of several ranks
 
     @contextlib.contextmanager
     def _restored_on_error(self) -> Iterator[None]:
@@ -66,8 +66,8 @@ class Collective(BaseEstimator):  # type: ignore[misc]
         """Forgets what `load` said of the earlier fit's data, and returns the communicator."""
         if self.__dict__.pop("_lost_comm", False) and self.comm is None and _is_a_rank():
             raise ValueError(
-                f"This {type(self).__name__} was fitted on several ranks, and pickling took its "
-                "communicator away, so each rank would go on with its own rows alone. Call "
+                f"This {type(self).__name__} lost its communicator when it was pickled or "
+                "saved, so each rank would go on with its own rows alone. Call "
                 "set_params(comm=comm), or set_params(comm=None) to fit in this process only."
             )
         for name in ("columns_", "_data_layout"):

@@ -40,17 +40,15 @@ from pycollective.train._kmeans.partition import Partition
 from pycollective.train._kmeans.points import Centres, Points, host_points
 from pycollective.train._kmeans.steps import Spread, label_rows, steps
 from pycollective.train._linear.base import check_memory
+from pycollective.train._storage import export
 from pycollective.train._storage.checkpoint import Checkpoint, State
-from pycollective.train._storage.export import SklearnExport
 
 
 def _points(X: Matrix, weights: Floats) -> Points:
     return gpu.GpuPoints(X, weights) if is_cupy(X) else host_points(X, weights)
 
 
-class KMeans(
-    ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, SklearnExport, Estimator
-):  # type: ignore[misc]
+class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):  # type: ignore[misc]
     """k-means clustering of the rows of all ranks, with scikit-learn's interface.
 
     The rows are dense, CSR or a CuPy array. Each of Lloyd's iterations is one allreduce.
@@ -327,6 +325,8 @@ class KMeans(
 
     def _centres(self) -> Floats:
         return np.ascontiguousarray(self.cluster_centers_, np.float64)
+
+    to_sklearn = export.to_sklearn
 
     def predict(self, X: MatrixLike) -> NDArray[np.int32]:
         """Return the index of each row's nearest centre.

@@ -31,8 +31,8 @@ from pycollective.train._base.estimator import (
 from pycollective.train._linear import version_1
 from pycollective.train._linear.columns import Columns, blocks
 from pycollective.train._optimize.lbfgs import MinimizeResult, solve
+from pycollective.train._storage import export
 from pycollective.train._storage.checkpoint import Checkpoint, State
-from pycollective.train._storage.export import SklearnExport
 
 # Stages are used if a cell is over FAR times its column's scale from the centre. Each stage lets
 # outliers lie STAGE times as far out as the one before.
@@ -230,11 +230,13 @@ def result_dtype(comm: pc.Communicator, X: Matrix) -> type:
     return np.float64 if wide else np.float32
 
 
-class LinearClassifier(SklearnExport, Classifier):
+class LinearClassifier(Classifier):
     """Prediction from `coef_` and `intercept_`."""
 
     coef_: NDArray[Any]
     intercept_: NDArray[Any]
+
+    to_sklearn = export.to_sklearn
 
     def decision_function(self, X: MatrixLike) -> NDArray[Any]:
         """Return each row's score for each class.

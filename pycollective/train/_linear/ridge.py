@@ -11,12 +11,12 @@ from pycollective.train._base.estimator import FitResult, MatrixLike, Monitor, R
 from pycollective.train._linear.base import fit_linear, result_dtype
 from pycollective.train._linear.columns import blocks
 from pycollective.train._linear.least_squares import least_squares
-from pycollective.train._storage.export import SklearnExport
+from pycollective.train._storage import export
 
 MOST_DIRECT_COLUMNS = 2000  # whose Gram matrix takes 32 MB
 
 
-class Ridge(SklearnExport, Regressor):
+class Ridge(Regressor):
     """Least squares with an L2 penalty on the rows of all ranks, with scikit-learn's interface.
 
     It minimises Σ weight·(y − Xw − b)² + alpha·‖w‖².
@@ -150,6 +150,8 @@ class Ridge(SklearnExport, Regressor):
             tol=self.tol,
             max_iter=15000 if self.max_iter is None else self.max_iter,
         )
+
+    to_sklearn = export.to_sklearn
 
     def predict(self, X: MatrixLike) -> NDArray[Any]:
         """Return the predicted target of each row.

@@ -41,7 +41,7 @@ class _Encoder(Transformer):
             validate_data(self, X, skip_check_array=True)
             return [*map(tally, columns)]
 
-        vars(self).pop("categories_", None)
+        self.__dict__.pop("categories_", None)
         counted = value_counts(comm, self._checked(comm, X, count))
         self._rows = comm.allreduce(row_count(X))
         self._fit_distinct([values for values, _ in counted], [counts for _, counts in counted])
@@ -52,7 +52,7 @@ class _Encoder(Transformer):
         self._tallies = values, counts
         super(Transformer, self).fit(_Distinct(values))
         del self._tallies
-        vars(self).update(names)
+        self.__dict__.update(names)
 
     def _check_X(self, X: Any, **options: Any) -> tuple[list[NDArray[Any]], int, int]:
         if isinstance(X, _Distinct):

@@ -161,7 +161,7 @@ class SimpleImputer(Transformer, impute.SimpleImputer):  # type: ignore[misc]
         plain = impute.SimpleImputer()
         plain.set_params(**{name: getattr(self, name) for name in plain.get_params()})
         plain.set_params(strategy="mean" if callable(self.strategy) else self.strategy).fit(table)
-        vars(self).update(vars(plain), strategy=self.strategy)
+        self.__dict__.update(vars(plain), strategy=self.strategy)
 
     def _statistics(self, comm: pc.Communicator, X: Any, sparse: bool) -> NDArray[Any]:
         if self._dtype.kind == "O":

@@ -77,6 +77,8 @@ class FitOnSample(Transformer):
 
     __module__ = "pycollective.train"
     _private_state = ("_no_rows",)
+    transformer_: Any
+    _no_rows: Any
 
     def __init__(
         self, transformer: Any, *, max_rows: int = 200_000, comm: pc.Communicator | None = None

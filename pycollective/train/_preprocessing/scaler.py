@@ -55,6 +55,7 @@ class StandardScaler(Transformer, preprocessing.StandardScaler):  # type: ignore
     __module__ = "pycollective.train"
     mean_: Any
     var_: Any
+    scale_: Any
     n_samples_seen_: Any
 
     def __init__(
@@ -103,7 +104,7 @@ class StandardScaler(Transformer, preprocessing.StandardScaler):  # type: ignore
         [1.0]
         """
         with self._restored_on_error():
-            vars(self).pop("n_samples_seen_", None)
+            self.__dict__.pop("n_samples_seen_", None)
             return self.partial_fit(X, y, sample_weight)
 
     def partial_fit(

@@ -34,42 +34,37 @@ def _parameters(model: Any, name: str, accepted: dict[str, Any]) -> dict[str, An
     return own
 
 
-class SklearnExport:
-    """Gives `to_sklearn` to the estimators that are in `MODULES`."""
+def to_sklearn(self: Any) -> Any:
+    """Return a fitted copy that is scikit-learn's own estimator of the same name.
 
-    def to_sklearn(self) -> Any:
-        """Return a fitted copy that is scikit-learn's own estimator of the same name.
+    It predicts what this model does, and its pickle opens without pycollective. This does not
+    communicate, so any rank may call it by itself.
 
-        It predicts what this model does, and its pickle opens without pycollective. This does not
-        communicate, so any rank may call it by itself.
+    Returns
+    -------
+    estimator
+        scikit-learn's estimator, with this model's weights and those of its parameters that
+        scikit-learn has.
 
-        Returns
-        -------
-        estimator
-            scikit-learn's estimator, with this model's weights and those of its parameters that
-            scikit-learn has.
+    Raises
+    ------
+    NotFittedError
+        If the model has not been fitted.
 
-        Raises
-        ------
-        NotFittedError
-            If the model has not been fitted.
-
-        Examples
-        --------
-        >>> from pycollective import train
-        >>> model = train.Ridge(alpha=0).fit([[0], [1]], [0, 2]).to_sklearn()
-        >>> type(model).__module__.split(".")[0], model.predict([[3]]).round(6).tolist()
-        ('sklearn', [6.0])
-        """
-        check_is_fitted(self)
-        name = next(kind.__name__ for kind in type(self).__mro__ if kind.__name__ in MODULES)
-        other = getattr(importlib.import_module(f"sklearn.{MODULES[name]}"), name)()
-        other.set_params(**copy.deepcopy(_parameters(self, name, other.get_params())))
-        for attribute in ATTRIBUTES:
-            if isinstance(
-                value := vars(self).get(attribute), np.ndarray | np.generic | int | float
-            ):
-                setattr(other, attribute, copy.copy(value))
-        if name == "KMeans":
-            other._n_features_out, other._n_threads = len(other.cluster_centers_), 1
-        return other
+    Examples
+    --------
+    >>> from pycollective import train
+    >>> model = train.Ridge(alpha=0).fit([[0], [1]], [0, 2]).to_sklearn()
+    >>> type(model).__module__.split(".")[0], model.predict([[3]]).round(6).tolist()
+    ('sklearn', [6.0])
+    """
+    check_is_fitted(self)
+    name = next(kind.__name__ for kind in type(self).__mro__ if kind.__name__ in MODULES)
+    other = getattr(importlib.import_module(f"sklearn.{MODULES[name]}"), name)()
+    other.set_params(**copy.deepcopy(_parameters(self, name, other.get_params())))
+    for attribute in ATTRIBUTES:
+        if isinstance(value := vars(self).get(attribute), np.ndarray | np.generic | int | float):
+            setattr(other, attribute, copy.copy(value))
+    if name == "KMeans":
+        other._n_features_out, other._n_threads = len(other.cluster_centers_), 1
+    return other

@@ -26,6 +26,8 @@ PLAIN = (type(None), bool, int, float, str)
 BUILT_IN_DTYPES = ("bool", "float", "int", "object", "str")
 SPARSE = ("csr_matrix", "csr_array", "csc_matrix", "csc_array")
 SKLEARN_MODULE = re.compile(r"sklearn\.[a-z][a-z_]*(\.text)?")
+# Their named tuples are stored by fields, and their other classes by attributes and any list items.
+RECORD_MODULES = ("pycollective.train._reading.columns",)
 OUTPUT_CONFIG = "_sklearn_output_config"  # where set_output keeps its choice
 
 
@@ -47,10 +49,22 @@ def _is_sklearn_transformer(kind: Any) -> bool:
     return kind is make_column_selector or (issubclass(kind, BaseEstimator) and transforms)
 
 
-def _is_record(kind: Any) -> bool:
-    """Whether `kind` is a named tuple of this package."""
-    ours = getattr(kind, "__module__", "").startswith("pycollective.train")
-    return ours and isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")
+def _record_class(name: str) -> Any:
+    for module in RECORD_MODULES:
+        kind = getattr(importlib.import_module(module), name, None)
+        if isinstance(kind, type) and kind.__module__ == module:
+            return kind
+    raise Unknown(name)
+
+
+def _record(kind: Any, fields: dict[str, Any], items: list[Any] | None) -> Any:
+    if issubclass(kind, tuple):
+        return kind(**fields)
+    made = kind.__new__(kind)
+    vars(made).update(fields)
+    if items:
+        made.extend(items)
+    return made
 
 
 class Writer:
@@ -88,9 +102,10 @@ class Writer:
         if kind is bytes or kind is Names:
             packed = np.frombuffer(value if kind is bytes else value.packed, np.uint8)
             return {"is": kind.__name__.lower(), "member": self._member(path, packed)}
-        if _is_record(kind):
-            where = {"module": kind.__module__, "class": kind.__name__}
-            return {"is": "record", **where, "fields": self.each(path, value._asdict())}
+        if kind.__module__ in RECORD_MODULES:
+            fields = self.each(path, value._asdict() if isinstance(value, tuple) else vars(value))
+            items = self._items(path, value) if isinstance(value, list) else None
+            return {"is": "record", "class": kind.__name__, "fields": fields, "items": items}
         if form := self._numeric(path, value) or self._estimator(path, value):
             return form
         raise TypeError(
@@ -124,7 +139,7 @@ class Writer:
         if pandas and value is pandas.NA:
             return {"is": "NA"}
         if pandas and isinstance(value, pandas.Index):
-            return self._numeric(path, value.to_numpy())
+            return {"is": "Index", "items": self.form(path, value.to_numpy())}
         return None
 
     def _estimator(self, path: str, value: Any) -> dict[str, Any] | None:
@@ -143,6 +158,7 @@ class Writer:
                 "class": kind.__name__,
                 "parameters": self.each(path, parameters),
                 "attributes": self.each(path, state),
+                "collective": value._lost_comm or getattr(value.comm, "size", 1) > 1,
             }
         if _is_sklearn_transformer(kind) and (module := SKLEARN_MODULE.match(kind.__module__)):
             state = value.__getstate__() if isinstance(value, BaseEstimator) else vars(value)
@@ -200,9 +216,13 @@ class Reader:
                 return generator
             case "NA":
                 return importlib.import_module("pandas").NA
+            case "Index":
+                return importlib.import_module("pandas").Index(items)
             case "pipeline":
                 return Pipeline([(name, self.value(step)) for name, step in form["steps"]])
-            case "record" | "estimator" | "sklearn":
+            case "record":
+                return _record(_record_class(form["class"]), self.each(form["fields"]), items)
+            case "estimator" | "sklearn":
                 return self._instance(form)
         raise Unknown(kind)
 
@@ -215,12 +235,11 @@ class Reader:
                 stored += [*made._private_state, *{OUTPUT_CONFIG} & {*state}]
                 vars(made).update({key: state[key] for key in stored if key in state})
                 made._restore()
+            if form.get("collective"):
+                made._lost_comm = True
             return made
-        module, kind = form["module"], None
-        if SKLEARN_MODULE.fullmatch(module) or re.fullmatch(r"pycollective\.train[\w.]*", module):
-            kind = getattr(importlib.import_module(module), name, None)
-        if kind and form["is"] == "record" and _is_record(kind):
-            return kind(**self.each(form["fields"]))
+        allowed = SKLEARN_MODULE.fullmatch(form["module"])
+        kind: Any = allowed and getattr(importlib.import_module(form["module"]), name, None)
         if not kind or not _is_sklearn_transformer(kind):
             raise Unknown(name)
         made = object.__new__(kind)

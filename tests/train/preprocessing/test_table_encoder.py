@@ -80,8 +80,14 @@ def test_a_columns_dtype_does_not_matter(columns):
 
 def test_names_of_the_output():
     assert encoded(DATES).iloc[0].to_dict() == {
-        **{"c": pytest.approx(1), "c_missing": 0, "c_month_12": 0, "c_month_3": 1},
-        **{"c_weekday_0": 0, "c_weekday_5": 1, "c_hour_1": 0, "c_hour_23": 1},
+        "c": pytest.approx(1),
+        "c_missing": 0,
+        "c_month_12": 0,
+        "c_month_3": 1,
+        "c_weekday_0": 0,
+        "c_weekday_5": 1,
+        "c_hour_1": 0,
+        "c_hour_23": 1,
     }
     assert encoded(["missing", None]).columns.tolist() == ["c_missing", "c_missing_"]
 

@@ -121,7 +121,7 @@ def test_what_a_file_cannot_hold_is_named(tmp_path):
     [
         ({"is": "estimator", "class": "Forest", "parameters": {}}, "holds a Forest"),
         ({"is": "sklearn", "module": "pathlib", "class": "Path"}, "holds a Path"),
-        ({"is": "record", "module": "pycollective.train", "class": "load"}, "holds a load"),
+        ({"is": "sklearn", "module": "sklearn.base", "class": "clone"}, "holds a clone"),
         ({"is": "array", "member": "absent"}, "damaged"),
         ([1], "damaged"),
     ],
