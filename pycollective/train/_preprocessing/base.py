@@ -1,6 +1,6 @@
 """The base class of the transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +18,9 @@ R = TypeVar("R")
 
 
 def row_count(X: Any) -> int:
-    return int(X.shape[0] if hasattr(X, "shape") else len(X))
+    if hasattr(X, "shape"):
+        return int(X.shape[0])
+    return len(X if isinstance(X, Sized) else np.asarray(X))
 
 
 def has_no_rows(X: Any) -> bool:

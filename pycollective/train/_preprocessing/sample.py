@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import clone
-from sklearn.utils import _safe_indexing
+from sklearn.utils import _safe_indexing, get_tags, indexable
 from sklearn.utils.validation import validate_data
 
 import pycollective as pc
@@ -21,7 +21,7 @@ from pycollective.train._preprocessing.base import Transformer, row_count, with_
 
 
 def _take(X: Any, rows: NDArray[np.intp]) -> Any:
-    return _safe_indexing(X.tocsr() if scipy.sparse.issparse(X) else X, rows)
+    return _safe_indexing(indexable(X)[0], rows)
 
 
 def _stack(parts: Sequence[Any]) -> Any:
@@ -217,6 +217,11 @@ class FitOnSample(Transformer):
         if scipy.sparse.issparse(self._no_rows) and in_column_transformer():
             return self._no_rows.toarray()
         return copy.copy(self._no_rows)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = get_tags(self.transformer).input_tags
+        return tags
 
     def __getattr__(self, name: str) -> Any:
         if name in ("inverse_transform", "get_feature_names_out"):

@@ -37,11 +37,16 @@ def as_frame(X: Any) -> pd.DataFrame:
 
 def held(column: Any) -> str:
     """Says what one rank's part of a column holds."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
+    if column.dtype.name.startswith(("category", "dictionary")):  # the second is Arrow's
         return "category" if len(column) else "empty"
     if not len(present := column.dropna()):
         return "empty"
     kind = KINDS.get(pd.api.types.infer_dtype(present), "mixed")
+    if kind == "mixed" and len(types := set(map(type, present))) == 1:
+        raise ValueError(
+            f"Column {column.name!r} holds {types.pop().__name__} values, which are not numbers, "
+            'text or dates. Drop it, or convert it with astype("category").'
+        )
     if kind == "text" and ISO_DATE.fullmatch(str(present.iloc[0])):
         return "dates as text" if _parsed(present).notna().all() else kind
     return kind

@@ -136,8 +136,9 @@ def _numeric_tallies(X: Any, columns: range) -> Iterator[Floats]:
 
 def _sorted(table: Floats) -> Floats:
     """Sorts by column and value, adds up the counts of equal pairs, and leaves out NaN."""
-    table = table[:, ~np.isnan(table[1]) & (table[2] > 0)]
-    table = table[:, np.lexsort(table[1::-1])]
+    table = table.compress(~np.isnan(table[1]) & (table[2] > 0), axis=1)
+    # Complex numbers sort by both parts, and the stable sort is quick on runs that are in order.
+    table = table.take(np.argsort(table[0] + 1j * table[1], kind="stable"), axis=1)
     starts = np.flatnonzero(np.diff(table[:2], prepend=np.nan).any(axis=0))
     return np.vstack([table[:2, starts], np.add.reduceat(table[2], starts)])
 

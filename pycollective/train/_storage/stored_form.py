@@ -103,7 +103,7 @@ class Writer:
             packed = np.frombuffer(value if kind is bytes else value.packed, np.uint8)
             return {"is": kind.__name__.lower(), "member": self._member(path, packed)}
         if kind.__module__ in RECORD_MODULES:
-            fields = self.each(path, value._asdict() if isinstance(value, tuple) else vars(value))
+            fields = self.each(path, value._asdict() if hasattr(kind, "_fields") else vars(value))
             items = self._items(path, value) if isinstance(value, list) else None
             return {"is": "record", "class": kind.__name__, "fields": fields, "items": items}
         if form := self._numeric(path, value) or self._estimator(path, value):

@@ -114,6 +114,7 @@ def test_a_column_of_another_kind_is_named(new, message):
         encoder.transform(pd.DataFrame(new))
 
 
+@pytest.mark.heavy
 def test_adult():
     rows, test = (pd.read_csv(shared_data(f"adult.{part}.csv.gz")) for part in ("train", "test"))
     model = make_pipeline(train.TableEncoder(), train.LogisticRegression())

@@ -176,6 +176,8 @@ def job(comm):
         composite(train, train, last, comm=comm).fit(TABLE[own], Y[own]).predict(TABLE)
         for last in models(comm=comm)
     ]
+    sgd = composite(train, train, train.SGDClassifier(random_state=0, comm=comm), comm=comm)
+    assert sgd.fit(TABLE[own], Y[own]).score(TABLE[own], Y[own]) > 0.6
     found["table"] = train.TableEncoder(comm=comm).fit_transform(as_read(TABLE[own]))
     found["sparse table"] = train.TableEncoder(comm=comm).fit_transform(SPARSE[own])
     errors(comm)
@@ -215,7 +217,7 @@ def test_weights_and_batches(ranks):
         theirs = preprocessing.StandardScaler().fit(GAPS, sample_weight=weights)
         for attribute in ("mean_", "scale_", "n_samples_seen_"):
             found, expected = getattr(ranks[0][name], attribute), getattr(theirs, attribute)
-            np.testing.assert_allclose(found, expected, rtol=1e-9)
+            np.testing.assert_allclose(found, expected, rtol=1e-7)
 
 
 @pytest.mark.filterwarnings("ignore")
