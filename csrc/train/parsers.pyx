@@ -1,6 +1,5 @@
 # cython: boundscheck=False, initializedcheck=False
-"""The compiled parsers of data files."""
+"""The compiled parsers of sparse data files."""
 
 include "scanning.pxi"
 include "sparse_rows.pxi"
-include "table_rows.pxi"

@@ -66,29 +66,29 @@ cdef bint scale_exactly(uint64_t digits, int64_t power, double* out) noexcept:
     return mirror == wide or <double>mirror != mirror
 
 
-cdef inline Text scan_number(Text start, double* out, bint comma, Text* mark) except? NULL:
-    """Parses a finite number. Returns its end, or NULL. `mark` gets its decimal point, or NULL."""
+cdef inline Text scan_number(Text start, double* out) except? NULL:
+    """Parses a finite number. Returns its end, or NULL."""
     cdef Text p = start + (start[0] == c'-' or start[0] == c'+')
     cdef Text first = p
     cdef uint64_t digits = 0
     cdef int64_t power = 0, exponent = 0, count
     cdef bint negative
-    mark[0] = NULL
+    cdef Text mark = NULL
     while is_digit(p[0]):
         digits = digits * 10 + (p[0] - 48)
         p += 1
     count = p - first
-    if p[0] == c'.' or (comma and p[0] == c','):
-        mark[0] = p
+    if p[0] == c'.':
+        mark = p
         p += 1
         while is_digit(p[0]):
             digits = digits * 10 + (p[0] - 48)
             p += 1
-        power = mark[0] + 1 - p
+        power = mark + 1 - p
         count -= power
     if count == 0:
         return NULL
-    while count > 19 and (first[0] == c'0' or first == mark[0]):
+    while count > 19 and (first[0] == c'0' or first == mark):
         count -= first[0] == c'0'
         first += 1
     if p[0] == c'e' or p[0] == c'E':
@@ -103,7 +103,7 @@ cdef inline Text scan_number(Text start, double* out, bint comma, Text* mark) ex
     if count <= 15 and power == 0:
         out[0] = <int64_t>digits
     elif count > 19 or not scale_exactly(digits, power, out):
-        out[0] = float((<const char*>start)[:p - start].replace(b",", b"."))
+        out[0] = float((<const char*>start)[:p - start])
         if isinf(out[0]):
             return NULL
         return p
@@ -233,17 +233,13 @@ cdef class Parser:
         cdef Text start = block
         cdef Text p = start
         cdef Text end = start + len(block)
-        cdef Text after
         if p < end and not is_line_end((end - 1)[0]):
             raise AssertionError("a block must end with a line end")
         while p < end and p - start < limit:
-            after = self.row(p, end)
-            if after == NULL:
-                break
-            p = after
+            p = self.row(p, end)
             self.line += 1
         return p - start
 
-    cdef Text row(self, Text p, Text end) except? NULL:
-        """Returns where the next row starts, or NULL if this one goes on beyond the block."""
+    cdef Text row(self, Text p, Text end) except NULL:
+        """Returns where the next row starts."""
         raise NotImplementedError

@@ -77,13 +77,13 @@ cdef class LibsvmParser(SparseParser):
         """`most` is the highest index allowed. Unless `labelled`, a line may lack its label."""
         self.most, self.labelled = most, labelled
 
-    cdef Text row(self, Text p, Text end) except? NULL:
+    cdef Text row(self, Text p, Text end) except NULL:
         cdef double label = NAN
-        cdef Text mark, stop
+        cdef Text stop
         p = skip_blanks(p)
         if ends_word(p[0]):
             return next_line(p, end)
-        stop = scan_number(p, &label, False, &mark)
+        stop = scan_number(p, &label)
         if stop != NULL and ends_word(stop[0]):
             p = skip_blanks(stop)
         elif stop == NULL or stop[0] != c':':
@@ -103,7 +103,6 @@ cdef class LibsvmParser(SparseParser):
         cdef Entry* entry = <Entry*>self.entries.extend(sizeof(Entry))
         cdef int64_t index = 0
         cdef Text p = start
-        cdef Text mark
         while is_digit(p[0]):
             index = min(index * 10 + (p[0] - 48), 1000000000000)
             p += 1
@@ -112,7 +111,7 @@ cdef class LibsvmParser(SparseParser):
         if index > self.most:
             raise ValueError(f"the feature index {shown(start, p)} is above the limit of {self.most}")
         entry.index = index
-        p = scan_number(p + 1, &entry.value, False, &mark)
+        p = scan_number(p + 1, &entry.value)
         if p == NULL or not ends_word(p[0]):
             raise ValueError(f"the value in {word_at(start)} is not a finite number")
         return p
@@ -122,13 +121,35 @@ cdef inline bint is_divider(Text p) noexcept:
     return p[0] == c'#' and p[1] == c'#' and p[2] == c'#'
 
 
+cdef Text after_divider(Text p, str what) except NULL:
+    p = skip_blanks(p)
+    if not is_divider(p):
+        raise ValueError(f"### must follow the {what}, as in weight###label###name:value,...")
+    return skip_blanks(p + 3)
+
+
+cdef int check_initial_scores(Text start) except -1:
+    cdef Text p = start
+    cdef double score
+    while not is_line_end(p[0]):
+        p = scan_number(p, &score)
+        if p == NULL or not (p[0] == c',' or is_blank(p[0]) or is_line_end(p[0])):
+            raise ValueError(
+                f"the fourth field, at {word_at(start)}, must be the last, and hold only numbers"
+            )
+        p = skip_blanks(p)
+        p = skip_blanks(p + (p[0] == c','))
+    return 0
+
+
 cdef class YtkParser(SparseParser):
     cdef Buffer weights
     cdef readonly Vocabulary vocabulary
-    cdef bint labelled
+    cdef Py_ssize_t label_width
 
-    def __init__(self, bint labelled):
-        self.weights, self.vocabulary, self.labelled = Buffer(), Vocabulary(), labelled
+    def __init__(self, Py_ssize_t label_width):
+        """A label has `label_width` numbers: several if it is one-hot. With 0 it is not read."""
+        self.weights, self.vocabulary, self.label_width = Buffer(), Vocabulary(), label_width
 
     def take_weights(self):
         return self.weights.take(np.float64)
@@ -138,47 +159,73 @@ cdef class YtkParser(SparseParser):
         cdef Text text = <Text>self.vocabulary.text.data
         return f"the feature {shown(text + starts[index], text + starts[index + 1] - 1)}"
 
-    cdef Text row(self, Text p, Text end) except? NULL:
+    cdef Text row(self, Text p, Text end) except NULL:
         cdef double weight, label = NAN
+        cdef Text stop
         p = skip_blanks(p)
         if ends_word(p[0]) and not is_divider(p):
             return next_line(p, end)
-        p = self.leading(p, &weight, "weight")
+        stop = scan_number(p, &weight)
+        if stop == NULL or not ends_word(stop[0]):
+            raise ValueError(f"the weight {word_at(p)} is not one finite number")
         if weight < 0:
             raise ValueError(f"the weight {weight} is negative")
-        p = skip_blanks(p + 3) if not self.labelled and is_divider(p) else self.leading(p, &label, "label")
-        while not is_line_end(p[0]):
+        p = after_divider(stop, "weight")
+        if self.label_width:
+            p = self.label(p, &label)
+        else:
+            while p[0] != c'#' and not is_line_end(p[0]):
+                p += 1
+        p = after_divider(p, "label")
+        while not is_line_end(p[0]) and not is_divider(p):
             p = self.pair(p)
+        if is_divider(p):
+            check_initial_scores(skip_blanks(p + 3))
         self.weights.add_double(weight)
         self.end_row(label)
         return next_line(p, end)
 
-    cdef Text leading(self, Text start, double* out, str what) except NULL:
-        cdef Text mark
-        cdef Text p = scan_number(start, out, False, &mark)
-        if p == NULL or not ends_word(p[0]):
-            raise ValueError(f"the {what} {word_at(start)} is not one finite number")
-        p = skip_blanks(p)
-        if not is_divider(p):
-            raise ValueError(f"### must follow the {what}, as in weight###label###name:value,...")
-        return skip_blanks(p + 3)
+    cdef Text label(self, Text start, double* out) except NULL:
+        """Parses one number, or a one-hot label as the position of its 1."""
+        cdef Text p = start
+        cdef Py_ssize_t count = 0, ones = 0, zeros = 0, hot = 0
+        while True:
+            p = scan_number(p, out)
+            if p == NULL or not (p[0] == c',' or ends_word(p[0])):
+                raise ValueError(f"the label {word_at(start)} is not a finite number")
+            if out[0] == 1:
+                ones, hot = ones + 1, count
+            zeros += out[0] == 0
+            count += 1
+            p = skip_blanks(p)
+            if p[0] != c',':
+                break
+            p = skip_blanks(p + 1)
+        if count != self.label_width:
+            raise ValueError(
+                f"the label {shown(start, p)} has length {count}, but the first row's has "
+                f"{self.label_width}"
+            )
+        if count > 1:
+            if ones != 1 or zeros != count - 1:
+                raise ValueError(f"the label {shown(start, p)} is not one-hot: one 1, and else 0")
+            out[0] = hot
+        return p
 
     cdef Text pair(self, Text start) except NULL:
         cdef Entry* entry = <Entry*>self.entries.extend(sizeof(Entry))
         cdef Text stop = start
         cdef Text colon = start  # the last one, since a name may hold others
-        cdef Text p, mark
-        while stop[0] != c',' and not is_line_end(stop[0]):
+        cdef Text p
+        while stop[0] != c',' and not is_line_end(stop[0]) and not is_divider(stop):
             if stop[0] == c':':
                 colon = stop
             elif stop[0] == 0:
                 raise ValueError("it holds a NUL byte")
-            elif is_divider(stop):
-                raise ValueError("it has more than the three parts weight###label###features")
             stop += 1
         if colon == start:
             raise ValueError(f"{shown(start, stop)} is not name:value")
-        p = scan_number(skip_blanks(colon + 1), &entry.value, False, &mark)
+        p = scan_number(skip_blanks(colon + 1), &entry.value)
         if p == NULL or skip_blanks(p) != stop:
             raise ValueError(f"the value in {shown(start, stop)} is not a finite number")
         while is_blank((colon - 1)[0]):

@@ -16,8 +16,8 @@ def unlabelled(paths: list[str], options: ReadOptions) -> ReadOptions:
     parts = [part for part in files.find(paths) if part.size]
     if not parts or (options.format or sparse_format(parts, options)) in ("libsvm", "ytk"):
         return options
-    delimiter = "\t" if options.format == "tsv" else None
-    dialects = (sniff(part, options.label, delimiter, options.header) for part in parts)
+
+    dialects = (sniff(part, options) for part in parts)
     dialect, columns = next(filter(None, dialects), None), options.columns
     if dialect is None or (columns is None and options.label is not None):
         return options

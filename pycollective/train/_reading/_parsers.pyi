@@ -1,9 +1,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-MISSING: frozenset[bytes]
-ROLES: dict[str, int]
-
 class Vocabulary:
     def __init__(self, names: bytes = b"") -> None: ...
     def __len__(self) -> int: ...
@@ -25,15 +22,5 @@ class LibsvmParser(SparseParser):
 
 class YtkParser(SparseParser):
     vocabulary: Vocabulary
-    def __init__(self, labelled: bool) -> None: ...
+    def __init__(self, label_width: int) -> None: ...
     def take_weights(self) -> NDArray[np.float64]: ...
-
-class TableParser(Parser):
-    vocabulary: Vocabulary
-    first_decimals: dict[str, tuple[int, int, str]]
-    words: dict[bytes, tuple[int, int]]
-    rows: int
-    has_codes: bool
-    def __init__(self, width: int) -> None: ...
-    def begin(self, part: int, delimiter: str, roles: list[int], titles: list[object]) -> None: ...
-    def take(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.int32]]: ...

@@ -1,17 +1,27 @@
 """Infers a table's delimiter, header and first row from its first lines, like csv.Sniffer."""
 
 import collections
-import csv
 import re
 from typing import NamedTuple
 
-from pycollective.train._reading._parsers import MISSING
-from pycollective.train._reading.names import decode
+from pycollective.train._reading import spellings
 from pycollective.train._reading.parts import Part
+from pycollective.train._reading.records import (
+    BLANKS,
+    LINE,
+    WIDE_BLANKS,
+    split_line,
+    split_record,
+    unquoted,
+)
+from pycollective.train._reading.shard import ReadOptions
 
 DELIMITERS = "\t;|,"  # in order of preference: "0,5;1,5" has as many numbers either way
 LABEL_NAMES = ("label", "target", "class", "y")
-NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
+NUMBER = re.compile(spellings.NUMBER)
+VALUE = re.compile(f"{spellings.NUMBER}|{spellings.DATE}|{spellings.AMOUNT}|(?i:true|false)")
+SAY_WHICH = "Say which, with header=True or False (--header or --no-header)."
+EXAMINED = 200  # cells of a record, to choose the delimiter
 
 
 class TableDialect(NamedTuple):
@@ -21,6 +31,7 @@ class TableDialect(NamedTuple):
     header: list[str] | None
     width: int
     skip: int  # the bytes before the rows
+    sample: list[list[str]]  # the first rows
 
 
 class _Record(NamedTuple):
@@ -35,35 +46,67 @@ class _Record(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-def _is_number(cell: str) -> bool:
-    return NUMBER.fullmatch(cell) is not None
+def _is_value(cell: str) -> bool:
+    """Whether the cell is a number, a date or the like, which a name seldom is."""
+    return VALUE.fullmatch(cell) is not None
 
 
 def _is_word(cell: str) -> bool:
-    return not _is_number(cell) and cell.lower().encode() not in MISSING
+    return not _is_value(cell) and cell.lower() not in spellings.MISSING
 
 
-def _records(lines: list[bytes], delimiter: str) -> list[_Record]:
+def _records(text: bytes, delimiter: str) -> list[_Record]:
     """Parses up to 50 records that are not blank."""
-    reader = csv.reader(map(decode, lines), delimiter=delimiter, skipinitialspace=True)
     records: list[_Record] = []
-    start = taken = 0
-    while taken < len(lines) and len(records) < 50:
+    start = 0
+    while len(records) < 50 and (line := LINE.match(text, start)):
         try:
-            cells = [cell.strip() for cell in next(reader)]
-        except csv.Error:  # a huge cell, or a NUL: the parser will report it
-            cells = []
-        end = start + sum(map(len, lines[taken : reader.line_num]))
-        if any(cells):
+            found = split_record(text, start, delimiter)
+        except ValueError:  # if this is a row, the parser will report it
+            found = None
+        raw, end = found or (split_line(line[1], delimiter), line.end())
+        if any(cells := list(map(unquoted, raw))):
             records.append(_Record(cells, start, end))
-        start, taken = end, reader.line_num
+        start = end
     return records
 
 
-def _evidence(records: list[_Record]) -> tuple[int, int]:
-    """Scores a delimiter, by the numbers that it yields and then by the records that it splits."""
+def _evidence(records: list[_Record]) -> tuple[bool, int, int]:
+    """Scores a delimiter: whether it splits most records alike, the numbers, the records split."""
     split = [record.cells for record in records if len(record.cells) > 1]
-    return sum(_is_number(cell) for cells in split for cell in cells), len(split)
+    numbers = sum(bool(NUMBER.fullmatch(cell)) for cells in split for cell in cells[:EXAMINED])
+    lengths = collections.Counter(map(len, split))
+    return 2 * max(lengths.values(), default=0) >= len(records) > 0, numbers, len(split)
+
+
+def _delimited(text: bytes, names: set[str]) -> tuple[str, list[_Record]]:
+    """Chooses the delimiter. `names` are those that the header is expected to have."""
+
+    def named(records: list[_Record]) -> int:
+        return max((len(names & {*map(str.casefold, r.cells)}) for r in records[:10]), default=0)
+
+    def alike(records: list[_Record]) -> int:
+        return max(collections.Counter(len(r.cells) for r in records).values(), default=0)
+
+    readings = {one: _records(text, one) for one in DELIMITERS if one.encode() in text}
+    scores = {one: _evidence(records) for one, records in readings.items()}
+    best = max(scores, key=scores.__getitem__, default=";")
+    regular, numbers, split = scores.get(best, (False, 0, 0))
+    if not split:  # one column, in which a comma can only be a decimal one
+        best, readings[";"] = ";", _records(text, ";")
+    records = readings[best]
+    if regular and split == len(records) and (named(records) or best != ","):
+        return best, records
+    aligned = {one: _records(text, one) for one in (BLANKS, WIDE_BLANKS)}
+    aligned = {one: found for one, found in aligned.items() if _evidence(found)[0]}
+    if aligned:
+        blanks = max(aligned, key=lambda one: (named(aligned[one]), alike(aligned[one])))
+        theirs, ours = named(aligned[blanks]), named(records)
+        even = alike(aligned[blanks]) >= len(aligned[blanks]) - 1
+        more = not regular or (even and _evidence(aligned[blanks])[1] > numbers)
+        if theirs > ours or (not ours and more):
+            return blanks, aligned[blanks]
+    return best, records
 
 
 def _width(records: list[_Record]) -> int:
@@ -75,18 +118,25 @@ def _width(records: list[_Record]) -> int:
     return width
 
 
-def _is_row(record: _Record, later: list[_Record], width: int) -> bool:
-    """Whether the record is data: it has numbers where the later records do."""
-    numbers = words = 0
+def _is_row(record: _Record, later: list[_Record], width: int, has_header: bool) -> bool:
+    """Whether the record is data: it has values where the later records do, or their words.
+
+    `has_header` says that an earlier record could be the header.
+    """
+    if not any(map(_is_word, record.cells)):
+        return True
+    values = words = 0
     for i, cell in enumerate(record.cells[:width]):
         below = [other.cells[i] for other in later[-10:] if i < len(other.cells)]
-        if 2 * sum(map(_is_word, below)) <= len(below):
-            numbers, words = numbers + _is_number(cell), words + _is_word(cell)
-        else:
-            numbers += _is_number(cell)
-    if not words and not any(map(_is_word, record.cells)):
+        values += _is_value(cell)
+        words += _is_word(cell) and sum(map(_is_value, below)) >= max(sum(map(_is_word, below)), 1)
+    if values > words or NUMBER.fullmatch(record.cells[0]):
         return True
-    return numbers > words or _is_number(record.cells[0])
+    if len(record.cells) < width or 2 * record.filled <= width:
+        return False
+    if has_header:
+        return bool(values or not words)
+    return not words and any(_recurs(record, i, later) for i, c in enumerate(record.cells) if c)
 
 
 def _counts_up(record: _Record, later: list[_Record]) -> bool:
@@ -115,43 +165,80 @@ def _recurs(record: _Record, column: int, later: list[_Record]) -> bool:
     return any(other.cells != record.cells for other in same)
 
 
-def sniff(
-    part: Part, label: str | int | None, delimiter: str | None, has_header: bool | None = None
-) -> TableDialect | None:
+def _has_names(record: _Record, later: list[_Record], width: int, names: set[str]) -> bool:
+    """Whether the record has any of the names that the header is expected to have."""
+    cells = [cell.casefold() for cell in record.cells]
+    named = {c for i, c in enumerate(cells) if c in names and not _recurs(record, i, later)}
+    if named != {"y"}:
+        return bool(named)
+    # "Y" is also a common class, so it counts only if the rows below have neither Y nor N.
+    if any(cell.casefold() in ("y", "n") for other in later[-10:] for cell in other.cells):
+        return False
+    like_a_row = _is_row(record, later, width, False)
+    return not (like_a_row and any(any(map(_is_word, other.cells)) for other in later))
+
+
+def _has_row_names(rows: list[list[str]]) -> bool:
+    """Whether the rows start with names, as R and pandas write them: unique, and no decimals."""
+    firsts = [row[0] for row in rows]
+    decimals = any(re.fullmatch(r"-?[0-9]*[.,][0-9]+", cell) for cell in firsts)
+    return len(set(firsts)) == len(firsts) and not decimals
+
+
+def sniff(part: Part, options: ReadOptions) -> TableDialect | None:
     """Returns the dialect of a file, or None if it is blank."""
-    lines = part.head()
-    readings = {one: _records(lines, one) for one in delimiter or DELIMITERS}
-    delimiter = max(readings, key=lambda one: _evidence(readings[one]))
-    if not _evidence(readings[delimiter])[1] and ";" in readings:
-        delimiter = ";"  # one column, in which a comma can only be a decimal one
-    records = readings[delimiter]
+    text = b"".join(part.head()) + b"\n"
+    expected = [
+        *LABEL_NAMES,
+        options.label,
+        options.identifier,
+        *options.drop,
+        *options.categorical,
+    ]
+    expected += options.columns if isinstance(options.columns, list) else []
+    names = {name.strip().casefold() for name in expected if name and _is_word(str(name))}
+    delimiter, records = (
+        ("\t", _records(text, "\t")) if options.format == "tsv" else _delimited(text, names)
+    )
     if not records:
         return None
     width = _width([record for record in records if record.cells[0][:1] != "#"] or records)
-    names = {*LABEL_NAMES, *([label.strip().casefold()] if isinstance(label, str) else [])}
 
-    if has_header is False:
-        return TableDialect(delimiter, None, width, records[0].start)
-    header = None
+    def dialect(header: _Record | None, first: int) -> TableDialect:
+        rows = [record.cells for record in records[first:]]
+        if header is None:
+            return TableDialect(delimiter, None, width, records[first].start, rows)
+        if len(records[first - 1].cells) < len(header.cells) and not _has_row_names(rows):
+            raise ValueError(
+                f"{part.name}: the header has {width - 1} names, but the rows have {width} "
+                "fields, of which the first is no row name. Name every column."
+            )
+        return TableDialect(delimiter, header.cells, len(header.cells), header.end, rows)
+
+    if options.header is False:
+        return dialect(None, 0)
+    header: tuple[_Record, int] | None = None
     for i, record in enumerate(records):
         later = records[i + 1 :]
         cells = [re.sub(r"^#\s+", "", record.cells[0]), *record.cells[1:]]
-        wide = 2 * record.filled > width or (width == 2 and cells[0] == "")
-        named = {c.casefold() for k, c in enumerate(cells) if not _recurs(record, k, later)} & names
-        # "Y" is also a common class, so it counts only if the rows below have neither Y nor N.
-        if named == {"y"} and any(c.casefold() in ("y", "n") for r in later[-10:] for c in r.cells):
-            named = set()
-        if named == {"y"} and sum(map(_is_word, cells)) == 1 and _is_row(record, later, width):
-            named = named if not any(any(map(_is_word, r.cells)) for r in later) else set()
-        if wide and len(cells) >= width and (has_header or named or _counts_up(record, later)):
-            return TableDialect(delimiter, cells, len(cells), record.end)
-        if _is_row(record, later, width):
+        if cells[0] == "#" and delimiter == BLANKS and len(cells) > width:  # NumPy's savetxt
+            del cells[0]
+        as_header = record._replace(cells=cells)
+        if len(cells) == width - 1 and all(cells):  # R leaves out the title of the row names
+            short = record._replace(cells=["", *cells])
+            if width > 2 or _has_names(short, later, width, names):
+                as_header = short
+        cells = as_header.cells
+        wide = 2 * as_header.filled > width or (width == 2 and cells[0] == "")
+        is_row = _is_row(record, later, width, header is not None)
+        named = _has_names(as_header, later, width, names)
+        if wide and len(cells) >= width and (options.header or named or _counts_up(record, later)):
+            return dialect(as_header, i + 1)
+        if is_row:
             if header is None and _may_be_numbered_header(record, later):
-                raise ValueError(
-                    f"{part.path}: {delimiter.join(cells[:4])!r} may begin a header or a row. Say "
-                    "which, with header=True or False (--header or --no-header)."
-                )
+                shown = delimiter.join(cells[:4])
+                raise ValueError(f"{part.name}: {shown!r} may begin a header or a row. {SAY_WHICH}")
             break
         if wide:
-            header = TableDialect(delimiter, cells, len(cells), record.end)
-    return header or TableDialect(delimiter, None, width, record.start)
+            header = as_header, i + 1
+    return dialect(*header) if header else dialect(None, i)

@@ -35,6 +35,10 @@ class Names(Sequence[str]):
     def _ends(self) -> NDArray[np.intp]:
         return np.flatnonzero(np.frombuffer(self.packed, np.uint8) == 0)
 
+    def where(self, mask: NDArray[np.bool_]) -> "Names":
+        kept = np.repeat(mask, np.diff(self._ends, prepend=-1))
+        return Names(np.frombuffer(self.packed, np.uint8)[kept].tobytes())
+
     def __len__(self) -> int:
         return self._count
 

@@ -1,14 +1,18 @@
 """Finds the files of a data set, and reads each as bytes of an ASCII-compatible encoding."""
 
+import bz2
 import codecs
 import contextlib
 import glob
 import gzip
+import lzma
 import os
 import re
+import zipfile
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
+from typing import Any
 
 import pycollective as pc
 from pycollective.train._base.encoding import wide_encoding
@@ -17,61 +21,104 @@ from pycollective.train._reading.shard import Paths
 BLOCK = 1 << 20
 SAMPLE = 1 << 14
 ENCODING_SAMPLE = 1 << 10
+
+
+def _open_zstd(path: Path) -> Any:
+    import pyarrow
+
+    return pyarrow.input_stream(str(path), "zstd")
+
+
+# By the bytes that a file starts with.
+DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY|\x17rE)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[P-_]\x2a\x4d\x18": _open_zstd,
+}
+ZIP, PARQUET = rb"PK\x03\x04", rb"PAR1[\x00-\x08\x15]"
 NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or a spreadsheet",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet",
-    rb"BZh\d1AY": "compressed by bzip2",
-    rb"\xfd7zXZ": "compressed by xz",
-    rb"\x28\xb5\x2f\xfd": "compressed by zstd",
-    rb"PAR1\x15": "a Parquet file",
+    rb"(?s).{257}ustar[ \0]": "a tar archive",
+    b"|".join([ZIP, PARQUET, *DECOMPRESSORS]): "packed twice",
     rb"(?s).{0,7}\0": "binary",
 }
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+
+def _start(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(8)
 
 
 class Part:
     """One file of a data set. It is decompressed, and converted from UTF-16, as it is read."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.size = path, path.stat().st_size
-        with open(path, "rb") as file:
-            self.compressed = file.read(2) == b"\x1f\x8b"
-            # Enough to tell files apart without every rank reading all of a large one.
-            self.fingerprint = [self.size, 0]
-            for at in (*range(0, self.size, max(self.size // 64, SAMPLE)), self.size - SAMPLE):
-                file.seek(max(at, 0))
-                self.fingerprint[1] = zlib.crc32(file.read(SAMPLE), self.fingerprint[1])
+    def __init__(self, path: Path, root: Path, member: zipfile.ZipInfo | None = None) -> None:
+        """`root` is the path that the user gave, and `member` a file in the zip archive `path`."""
+        self.path, self.root, self._member = path, root, member
+        self.name = f"{path}/{member.filename}" if member else str(path)
+        self.size = member.compress_size if member else path.stat().st_size
+        self.fingerprint = [self.size, member.CRC if member else self._checksum()]
+        start = _start(path)
+        openers = (opener for magic, opener in DECOMPRESSORS.items() if re.match(magic, start))
+        self._decompressor = next(openers, None)
+        self.compressed = bool(member or self._decompressor)
+        self.is_parquet = bool(re.match(PARQUET, start))
+        if self.is_parquet:
+            return
         first = next(self._raw(0, ENCODING_SAMPLE), b"")
         self._encoding, self._skip = wide_encoding(first), 3 * first.startswith(codecs.BOM_UTF8)
         for pattern, what in NOT_TEXT.items():
             if re.match(pattern, first) and not (self._encoding and what == "binary"):
-                raise ValueError(f"{path} is {what}. Unpack it or save it as text, or as .gz.")
+                raise ValueError(f"{self.name} is {what}. Unpack it, or save it as CSV or Parquet.")
         if not first:
             self.size = 0
         elif not self.compressed:
             self.size = sum(map(len, self.blocks(0))) if self._encoding else self.size - self._skip
 
-    def _raw(self, start: int, size: int = BLOCK) -> Generator[bytes, None, None]:
+    def _checksum(self) -> int:
+        """Covers enough to tell files apart, without every rank reading all of a large one."""
+        checksum = 0
+        with open(self.path, "rb") as file:
+            for at in (*range(0, self.size, max(self.size // 64, SAMPLE)), self.size - SAMPLE):
+                file.seek(max(at, 0))
+                checksum = zlib.crc32(file.read(SAMPLE), checksum)
+        return checksum
+
+    def _open(self) -> Any:
+        if not self._member:
+            return self._decompressor(self.path) if self._decompressor else open(self.path, "rb")
         try:
-            with gzip.open(self.path) if self.compressed else open(self.path, "rb") as file:
-                file.seek(start)
+            with zipfile.ZipFile(self.path) as archive:  # an open member keeps the file open
+                return archive.open(self._member.filename)
+        except RuntimeError as error:  # a password, or an unknown method
+            raise ValueError(f"{self.name} cannot be read: {error}. Unpack it.") from None
+
+    def _raw(self, start: int, size: int) -> Generator[bytes, None, None]:
+        try:
+            with self._open() as file:
+                (file.read if self.compressed else file.seek)(start)
                 while block := file.read(size):
                     yield block
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{self.path} is damaged or cut short: {error}") from None
+        except DAMAGE as error:
+            if getattr(error, "errno", None):
+                raise
+            raise ValueError(f"{self.name} is damaged or cut short: {error}") from None
 
-    def blocks(self, start: int) -> Generator[bytes, None, None]:
+    def blocks(self, start: int, size: int = BLOCK) -> Generator[bytes, None, None]:
         """Yields the bytes from `start` on. Offsets count UTF-8, after any byte-order mark."""
         if not self._encoding:
-            yield from self._raw(start + self._skip)
+            yield from self._raw(start + self._skip, size)
             return
         try:
-            for text in codecs.iterdecode(self._raw(0), self._encoding):
+            for text in codecs.iterdecode(self._raw(0, size), self._encoding):
                 block = text.encode()
                 if start < len(block):
                     yield block[max(start, 0) :]
                 start -= len(block)
         except UnicodeError as error:
-            raise ValueError(f"{self.path} starts as {self._encoding}, but {error}") from None
+            raise ValueError(f"{self.name} starts as {self._encoding}, but {error}") from None
 
     def head(self, most: int = 200) -> list[bytes]:
         """Returns the first lines, with their line ends."""
@@ -117,19 +164,35 @@ def _files(path: Path) -> list[Path]:
     return [file for one in matches if one.name[0] != "_" for file in _files(one)]
 
 
+def _parts(path: Path, root: Path) -> list[Part]:
+    """Returns a file as one part, and a zip archive as a folder of parts."""
+    if not re.match(ZIP, _start(path)):
+        return [Part(path, root)]
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {Path(one.filename): one for one in archive.infolist() if not one.is_dir()}
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is a zip archive, but damaged or cut short: {error}") from None
+    if {Path("[Content_Types].xml"), Path("mimetype")} & members.keys():
+        raise ValueError(f"{path} is a spreadsheet. Save it as CSV.")
+    shown = (name for name in members if all(word[0] not in "._" for word in name.parts))
+    return [Part(path, root, members[name]) for name in sorted(shown, key=_natural)]
+
+
 def find(paths: Paths) -> list[Part]:
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     if "" in given:
         raise FileNotFoundError("The path is empty.")
-    files = [file for path in given for file in _files(Path(os.path.expanduser(path)))]
-    if not files:
+    roots = [Path(os.path.expanduser(path)) for path in given]
+    parts = [part for root in roots for file in _files(root) for part in _parts(file, root)]
+    if not parts:
         raise FileNotFoundError(f"There are no data files in {paths}.")
-    return [Part(file) for file in files]
+    return parts
 
 
 def check_same(comm: pc.Communicator, parts: list[Part]) -> None:
     """Raises MismatchError unless all ranks see the same contents. The names may differ."""
-    own = [(ascii(str(part.path)), part.fingerprint) for part in parts]
+    own = [(ascii(part.name), part.fingerprint) for part in parts]
     first = comm.broadcast(own)
     difference = None
     if len(own) != len(first):

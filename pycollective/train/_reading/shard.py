@@ -18,9 +18,15 @@ class ReadOptions(NamedTuple):
     format: str | None = None
     label: str | int | None = None
     columns: Sequence[Any] | None = None
+    header: bool | None = None
+    drop: Sequence[Any] = ()
+    categorical: Sequence[Any] = ()
+    date_format: str | None = None
+    hash_bits: int | None = None
+    min_count: int = 1
     labelled: bool = True  # False: the labels are not wanted, and need not be there
     text_labels: bool = False  # True: a table's labels stay text even if all look like numbers
-    header: bool | None = None
+    identifier: str | None = None  # unless `labelled`, the column whose text to return as `y`
     # These two are for `columns` without labels, where a table's are matched by position.
     has_label: bool = False  # True: `label` refers to this file, not to the training file
     bare: bool = False  # True: `columns` were the whole of a table, which had no label
@@ -32,15 +38,17 @@ class Shard:
 
     Attributes
     ----------
-    X : ndarray or scipy.sparse.csr_matrix of shape (n_samples, n_features)
-        The features in float64: an array from a table, with NaN for a missing value, and else a CSR
-        matrix.
+    X : ndarray, DataFrame or scipy.sparse.csr_matrix of shape (n_samples, n_features)
+        The features. A table of numbers gives a float64 array, with NaN for a missing value. A
+        table with text or dates gives a pandas DataFrame, whose `category` columns have the same
+        categories on every rank. A sparse format gives a CSR matrix.
     y : ndarray of shape (n_samples,)
         The labels, as float64 or as text.
     weight : ndarray of shape (n_samples,)
         The row weights of ytk-learn's format, and else ones.
     columns : sequence
         The file's name, position or index for each column of `X`. It is the same on every rank.
+        It also records how the columns were read, so that `columns=` reads another file alike.
 
     Examples
     --------

@@ -1,7 +1,9 @@
 """Reads the sparse formats of LIBSVM and ytk-learn."""
 
+import itertools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,9 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 import pycollective as pc
+from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._reading._parsers import LibsvmParser, SparseParser, Vocabulary, YtkParser
+from pycollective.train._reading.columns import HashedColumns
 from pycollective.train._reading.names import Names
 from pycollective.train._reading.parts import Part
 from pycollective.train._reading.shard import ReadOptions, Shard
@@ -24,7 +28,7 @@ def sparse_format(parts: list[Part], options: ReadOptions) -> str | None:
     part, lines = next((head for head in heads if head[1]), (parts[0], []))
     if any(re.match(rb"[^#,;]+###[^#]*###", line) for line in lines):
         return "ytk"
-    suffixes = {suffix.lower() for suffix in part.path.suffixes}
+    suffixes = {suffix.lower() for suffix in Path(part.name).suffixes}
     lines = [line.partition(b"#")[0].strip() for line in lines]
     pairs = rb"([-+.0-9eE]+\s+)?(qid:\S+\s+)?([0-9]+:[-+.0-9eE]+(\s+|$))+"
     if suffixes & {".libsvm", ".svm", ".svmlight"}:
@@ -34,7 +38,11 @@ def sparse_format(parts: list[Part], options: ReadOptions) -> str | None:
     if options.label is None and any(re.fullmatch(pairs, line) for line in lines):
         return "libsvm"
     delimited = any(re.search(rb"[,;\t|]", line) for line in lines)
-    return None if delimited or isinstance(options.columns, list) else "libsvm"
+    seconds = [words[1] for words in map(bytes.split, lines) if len(words) > 1]
+    aligned = 2 * sum(b":" in word for word in seconds) < len(seconds) or (
+        seconds and options.label
+    )
+    return None if delimited or aligned or isinstance(options.columns, list) else "libsvm"
 
 
 def _refuse_label(options: ReadOptions, name: str) -> None:
@@ -94,15 +102,59 @@ def _joined(first: bytes, second: bytes) -> bytes:
     return vocabulary.names()
 
 
+def _label_width(parts: list[Part]) -> int:
+    """Counts the numbers in the first row's label."""
+    rows = (re.match(rb"[^#]+###([^#]*)", line) for part in parts for line in part.head())
+    return next((row[1].count(b",") + 1 for row in rows if row), 1)
+
+
+def _chosen(
+    comm: pc.Communicator, own: bytes, entries: NDArray[Any], options: ReadOptions
+) -> Names:
+    """Returns all ranks' features but the rare and the dropped. `entries` are indices in `own`."""
+    names = Names(comm.allreduce(own, _joined))
+    if options.min_count == 1 and not options.drop:
+        return names
+    vocabulary, counts = Vocabulary(names.packed), np.zeros(len(names), np.int64)
+    places = vocabulary.look_up(own, False)
+    counts[places] = np.bincount(entries, minlength=len(places))
+    kept = comm.allreduce(counts) >= (options.min_count if options.min_count > 1 else 0)
+    dropped = vocabulary.look_up(Names.of(options.drop).packed, False)
+    for name in itertools.compress(options.drop, dropped < 0):
+        raise ValueError(f"drop names {name!r}, but no row has that feature.")
+    kept[dropped] = False
+    return names.where(kept)
+
+
+def _hashed(arrays: tuple[Any, ...], own: bytes, columns: HashedColumns) -> Any:
+    """Builds the matrix that scikit-learn's FeatureHasher would: the hash also gives a sign."""
+    from sklearn.utils import murmurhash3_32
+
+    values, entries, starts = arrays
+    hashes = np.fromiter(map(murmurhash3_32, Names(own)), np.int64)
+    places = (np.abs(hashes) % len(columns)).astype(np.int32)
+    if columns.kept is not None:
+        places[Vocabulary(columns.kept.packed).look_up(own, False) < 0] = -1
+    values *= np.where(hashes < 0, -1, 1).astype(np.int8)[entries]
+    matrix = _matrix((values, entries, starts), places[entries], len(columns))
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix
+
+
 def read_ytk(comm: pc.Communicator, parts: list[Part], options: ReadOptions) -> Shard:
     """Reads ytk-learn's format. The columns are in order of first appearance in the file."""
     _refuse_label(options, "ytk-learn")
-    parser = SplitReader(comm, parts).parse(lambda: YtkParser(options.labelled))
-    own = parser.vocabulary.names()
-    if options.columns is None:
-        columns = Names(comm.allreduce(own, _joined))
-    else:
-        columns = Names.of(options.columns)
-    arrays = parser.take_matrix()
+    width = all_or_raise(comm, lambda: _label_width(parts)) if options.labelled else 0
+    parser = SplitReader(comm, parts).parse(lambda: YtkParser(width))
+    own, arrays, columns = parser.vocabulary.names(), parser.take_matrix(), options.columns
+    if options.hash_bits and not isinstance(columns, HashedColumns):
+        kept = None if columns is None else Names.of(columns)
+        if kept is None and (options.min_count > 1 or options.drop):
+            kept = _chosen(comm, own, arrays[1], options)
+        columns = HashedColumns(options.hash_bits, kept)
+    if isinstance(columns, HashedColumns):
+        return _shard(parser, _hashed(arrays, own, columns), columns, parser.take_weights())
+    columns = _chosen(comm, own, arrays[1], options) if columns is None else Names.of(columns)
     places = Vocabulary(columns.packed).look_up(own, False)[arrays[1]]
     return _shard(parser, _matrix(arrays, places, len(columns)), columns, parser.take_weights())

@@ -8,15 +8,23 @@ each began where the one before it ended, and any that did not parse again.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import pycollective as pc
 from pycollective.train._base.consistency import all_or_raise
-from pycollective.train._reading._parsers import Parser
-from pycollective.train._reading.parts import Part
+from pycollective.train._reading.parts import BLOCK, Part
+
+END = 1 << 62
+
+
+class Parser(Protocol):
+    line: int  # the lines passed so far; after a ValueError, those before the bad one
+
+    def feed(self, block: bytes, limit: int) -> int:
+        """Parses the whole rows that start before `limit`, and returns the bytes that they take."""
+
 
 P = TypeVar("P", bound=Parser)
-END = 1 << 62
 
 
 @dataclass
@@ -59,11 +67,11 @@ def _row_after(part: Part, offset: int) -> int:
     return part.size
 
 
-def _parse(parser: Parser, part: Part, split: Split) -> None:
+def _parse(parser: Parser, part: Part, split: Split, size: int) -> None:
     if not split.aligned:
         split.start, split.aligned = _row_after(part, split.start), True
     at, pending, parser.line = split.start, b"", 0
-    blocks = part.blocks(at)
+    blocks = part.blocks(at, size)
     while at < split.stop:
         block = next(blocks, b"")
         pending += block
@@ -92,12 +100,17 @@ class SplitReader:
     def place(self, part: int, lines: int) -> str:
         """Names the file and the line that is `lines` into this rank's split of a part."""
         start = next(split.start for split in self._splits if split.part == part)
-        return f"{self._parts[part].path}, line {self._parts[part].line_number(start) + lines}"
+        return f"{self._parts[part].name}, line {self._parts[part].line_number(start) + lines}"
 
-    def parse(self, make: Callable[[], P], begin: Callable[[P, int], None] | None = None) -> P:
+    def parse(
+        self,
+        make: Callable[[], P],
+        begin: Callable[[P, int], None] | None = None,
+        block: int = BLOCK,
+    ) -> P:
         """Returns a parser from `make` that has read this rank's rows. Collective.
 
-        begin(parser, part) is called before each split.
+        begin(parser, part) is called before each split. `block` is the bytes to feed at a time.
         """
         comm, splits = self._comm, self._splits
 
@@ -109,7 +122,7 @@ class SplitReader:
                 for split in splits:
                     if begin:
                         begin(parser, split.part)
-                    _parse(parser, self._parts[split.part], split)
+                    _parse(parser, self._parts[split.part], split, block)
             except BadLine as bad:
                 return parser, f"{self.place(*bad.args[:2])}: {bad.args[2]}."
             except ValueError as error:

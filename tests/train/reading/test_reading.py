@@ -1,14 +1,21 @@
 """read_shard: every form of a file gives the same rows, at every number of ranks."""
 
+import bz2
 import gzip
+import io
+import lzma
 import re
+import zipfile
 
 import numpy as np
+import pyarrow
 import pytest
 import scipy.sparse
+from sklearn.feature_extraction import FeatureHasher
 
 import pycollective as pc
 from pycollective import train
+from tests.train.reading.files import table, write
 
 rng = np.random.default_rng(0)
 X = (rng.normal(size=(23, 3)) * (rng.random((23, 3)) < 0.7)).round(2) + 0.0
@@ -17,8 +24,12 @@ ROWS = [[str(y), *map(str, x)] for x, y in zip(X.tolist(), Y, strict=True)]
 HEADER = ["label", "a", "b", "c"]
 
 
-def table(rows, delimiter=","):
-    return "".join(delimiter.join(row) + "\n" for row in rows)
+def zipped(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return file.getvalue()
 
 
 def pairs(row, names, delimiter=" "):
@@ -42,6 +53,10 @@ SAVED = {
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no last newline": lambda text: text[:-1].encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode("utf-16")),
+    "zstd": lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
+    "zip": lambda text: zipped({"a/data": text, "__MACOSX/a/._data": "x"}),
 }
 KINDS = {"csv": CSV, "headerless": PLAIN, "libsvm": LIBSVM, "ytk": YTK}
 LINES = CSV.splitlines(keepends=True)
@@ -65,6 +80,14 @@ GOOD = {
     "unknown index": (LIBSVM.replace("\n", " 9:1 0:5\n"), {"columns": range(1, 4)}),
     "listed indices": (LIBSVM.replace(" 1:", " 8:"), {"columns": [8, 2, 3]}),
     "unknown name": (YTK.replace("\n", ",new:1\n"), {"columns": ["größe", "a:b", "007"]}),
+    "one-hot": (YTK.replace("###0#", "###1,0#").replace("###1#", "###0, 1#"), {}),
+    "initial scores": (YTK.replace("\n", "###0.5,-1\n"), {}),
+    "dropped name": (YTK.replace("\n", ",id:1\n"), {"drop": ["id"]}),
+    "rare name": (YTK.replace("\n", ",rare:1\n", 2), {"min_count": 3}),
+    "aligned": (table([[c.rjust(7) for c in row] for row in [HEADER, *ROWS]], ""), {}),
+    "spaces": (table(ROWS, " "), {}),
+    "write.table": (table([HEADER, *([f'"{i}"', *r] for i, r in enumerate(ROWS))], " "), {}),
+    "zip of parts": (zipped({"10": "".join(LINES[9:]), "2": "".join(LINES[:9])}), {}),
     "parts": (
         {
             "part-2": "".join(LINES[:9]),
@@ -83,31 +106,28 @@ BAD = {
     r"line 24: the feature index '99999999999' is above": LIBSVM + "1 99999999999:1\n",
     r"line 24: '-1:1' is not index:value": gzip.compress((LIBSVM + "1 -1:1\n").encode()),
     r"line 24: the weight -1.0 is negative": YTK + "-1###1###a:1\n",
+    r"line 24: the label '0,1' has length 2, but the first": YTK + "1###0,1###a:1\n",
+    r"line 2: the label '0.5,0.5' is not one-hot": "1###0,1###a:1\n1###0.5,0.5###a:1\n",
+    r"line 24: the fourth field, at 'b:1'": YTK + "1###0###a:1###b:1\n",
     r"line 25: it has 3 fields, but the table has 4": CSV + "1,2,3\n" + PLAIN,
     r"line 25: 'Oslo' in column 'b' is not": (CSV + "1,2,Oslo,4\n").encode("utf-16"),
     r"line 1: 'x' in column 2 is not": "1,2,x,4\n" + PLAIN,
     r"line 25: a quote is opened and never closed": CSV + '1,"2,3,4\n' + PLAIN,
     r"line 25: the label 'NA' is not a number": CSV + "NA,1,2,3\n",
     r"line 25: '1,234' has a comma, but .* line 2": CSV + '1,"1,234",2,3\n',
-    r"line 2: '1,234' may have a decimal comma": "y\ta\n1\t1,234\n",
+    r"line 2: '1,234' in column 'a' may have a decimal comma": "y\ta\n1\t1,234\n",
     r"no column is named label, .* label=": CSV.replace("label", "sick"),
     r"could be any of \['label', 'Y'\]": CSV.replace(",a,", ",Y,"),
     r"has no rows": "label,a\n",
     r"is empty": "",
     r"cut short": gzip.compress(LIBSVM.encode())[:-9],
+    r"is damaged or cut short: Trunc": SAVED["zstd"](CSV)[:-9],
+    r"is damaged or cut short: Compressed": SAVED["xz"](CSV)[:-30],
+    r"is a spreadsheet": zipped({"[Content_Types].xml": "<>"}),
+    r"is packed twice": zipped({"data.gz": SAVED["gzip"](CSV)}),
     r"a zip archive": b"PK\x03\x04...",
     r"is binary": np.arange(99.0).tobytes(),
 }
-
-
-def write(path, content):
-    if isinstance(content, dict):
-        path.mkdir()
-        for name, part in content.items():
-            write(path / name, part)
-    else:
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 def job(world, tasks, folder):
@@ -161,6 +181,29 @@ def test_columns_weights_and_balance(shards):
 def test_a_bad_file_is_the_same_error_on_every_rank(shards, message):
     (error,) = {error for ranks in shards[message] for error in ranks}
     assert re.search(message, error), error
+
+
+@pytest.mark.parametrize("least", [1, 3])
+def test_hashing_is_scikit_learns(tmp_path, least):
+    rows = [{f"é{n}": i + 1 for n in rng.zipf(1.5, 6)} for i in range(60)]
+    lines = [f"1###0###{pairs(row.values(), row, ',')}\n" for row in rows]
+    data, test = (
+        write(tmp_path / "a", "".join(lines[:40])),
+        write(tmp_path / "b", "".join(lines[40:])),
+    )
+
+    def read(comm):
+        first = train.read_shard(data, comm, hash_bits=4, min_count=least)
+        return first.X, train.read_shard(test, comm, columns=first.columns).X
+
+    found = scipy.sparse.vstack(
+        [X for part in zip(*pc.init().run_threads(read, 3), strict=True) for X in part]
+    )
+    common = [
+        {n: x for n, x in row.items() if least == 1 or sum(n in r for r in rows[:40]) >= least}
+        for row in rows
+    ]
+    np.testing.assert_array_equal(found.toarray(), FeatureHasher(16).transform(common).toarray())
 
 
 @pytest.mark.parametrize("labels", [["007", "7"], ["NA", "US"], ["Y", "N"], ['a "b", c', "é"]])
