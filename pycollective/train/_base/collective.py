@@ -50,6 +50,7 @@ class Collective(BaseEstimator):  # type: ignore[misc]
     comm: pc.Communicator | None
     n_features_in_: int
     feature_names_in_: NDArray[np.object_]
+    columns_: Any  # of a loaded model: how its training data was read
     _private_state: tuple[str, ...] = ()  # what a fit sets, beside the public attributes
     _lost_comm = False  # pickling or saving dropped a communicator of several ranks
 
@@ -90,6 +91,18 @@ class Collective(BaseEstimator):  # type: ignore[misc]
             and zlib.crc32(ascii([*names]).encode()),
         }
         require_same(comm, caller, {**settings, **more})
+
+    def _own_columns(self, X: Any) -> Any:
+        """Takes a loaded model's columns from a table that has more, as `predict` would."""
+        if not isinstance(columns := vars(self).get("columns_"), list):
+            return X
+        if hasattr(X, "iloc") and set(columns) <= set(getattr(X, "columns", ())):
+            was_array = isinstance(columns[0], str) and not hasattr(self, "feature_names_in_")
+            return X[[*columns]].to_numpy() if was_array else X[[*columns]]
+        whole = getattr(columns, "among", [])
+        if isinstance(X, np.ndarray) and len(whole) > len(columns) and X.shape[1:] == (len(whole),):
+            return X[:, [whole.index(name) for name in columns]]
+        return X
 
     def _stored(self) -> list[str]:
         """Names the attributes that a model file holds."""

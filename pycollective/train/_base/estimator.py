@@ -164,6 +164,7 @@ class Estimator(Collective):
     def _matrix(self, X: Any, reset: bool = False) -> Matrix:
         if not reset:
             check_is_fitted(self)
+            X = self._own_columns(X)
         return self._validated(X, ensure_min_samples=0, reset=reset)
 
     def __sklearn_tags__(self) -> Any:

@@ -142,4 +142,5 @@ class Transformer(TransformerMixin, Collective):  # type: ignore[misc]
         [[1.0]]
         """
         check_is_fitted(self)
+        X = self._own_columns(X)
         return self._transform_no_rows(X) if has_no_rows(X) else self._transform_rows(X)

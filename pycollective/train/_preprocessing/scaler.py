@@ -202,4 +202,4 @@ class StandardScaler(Transformer, preprocessing.StandardScaler):  # type: ignore
         """
         if has_no_rows(X):
             return super().transform(X)
-        return preprocessing.StandardScaler.transform(self, X, copy)
+        return preprocessing.StandardScaler.transform(self, self._own_columns(X), copy)

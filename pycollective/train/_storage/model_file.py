@@ -12,6 +12,7 @@ from pycollective.train._storage import archive
 from pycollective.train._storage.stored_form import Reader, Unknown, Writer, our_class
 
 VERSION = 2
+DAMAGE = (AttributeError, ImportError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class Saved(NamedTuple):
@@ -29,7 +30,11 @@ def last_step(model: Any) -> Any:
 
 def save(path: Path, saved: Saved) -> None:
     fields, writer = saved._asdict(), Writer()
-    header = {"estimator": writer.form("", fields.pop("estimator")), **writer.each("", fields)}
+    model = last = writer.form("", fields.pop("estimator"))
+    while "steps" in last:
+        last = last["steps"][-1][1]
+    summary = {"estimator": last["class"], "parameters": last["parameters"]}  # for people to read
+    header = {**summary, "model": model, **writer.each("", fields)}
     archive.write(path, "model", VERSION, header, writer.arrays)
 
 
@@ -57,22 +62,15 @@ def load(path: Path) -> Saved:
         if header["version"] == 1:
             saved = _version_1(header, arrays)
         else:
-            saved = Saved(
-                **Reader(arrays).each({k: header[k] for k in Saved._fields if k in header})
-            )
-        for name in last_step(saved.estimator)._private_state:
-            getattr(last_step(saved.estimator), name)
+            forms = {name: header[name] for name in Saved._fields if name in header}
+            saved = Saved(**Reader(arrays).each({**forms, "estimator": header["model"]}))
+        last = last_step(saved.estimator)
+        if absent := [name for name in last._private_state if not hasattr(last, name)]:
+            raise KeyError(absent[0])
         return saved
     except Unknown as error:
         raise ValueError(
             f"{path} holds a {error}, which this pycollective lacks. Upgrade it."
         ) from None
-    except (
-        AttributeError,
-        ImportError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except DAMAGE as error:
         raise ValueError(f"{path} is damaged, or from a later pycollective: {error}") from None

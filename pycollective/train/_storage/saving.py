@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from pycollective.train._base.collective import Collective
@@ -115,5 +116,10 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     saved = model_file.load(Path(path))
     saved.estimator.columns_ = saved.columns
+    first = saved.estimator
+    while isinstance(first, Pipeline):
+        first = first.steps[0][1]
+    if isinstance(first, Collective):
+        first.columns_ = saved.columns
     last_step(saved.estimator)._data_layout = saved._replace(estimator=None)
     return saved.estimator

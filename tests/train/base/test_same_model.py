@@ -146,6 +146,9 @@ def pickles(comm):
         twins[-1] = pickle.loads(twins[-1])
         errors += [error_of(model, x, y) for model in (loaded, loaded, *twins)]
         loaded.set_params(comm=None).fit(x, y)
+    with tempfile.TemporaryDirectory() as folder:
+        train.save(train.Ridge(comm=comm).fit(x, y), f"{folder}/model")
+        errors.append(error_of(train.load(f"{folder}/model"), x, y))
     trees = train.HistGradientBoostingRegressor(max_iter=2, warm_start=True, comm=comm).fit(x, y)
     warm = pickle.loads(pickle.dumps(trees)).set_params(max_iter=4, comm=comm).fit(x, y)
     return errors, warm.predict(X), trees
@@ -207,7 +210,7 @@ def test_steps_that_learn_the_same_give_the_serial_model(ranks):
 def test_an_unpickled_model_needs_its_communicator_to_go_on(ranks):
     serial = train.HistGradientBoostingRegressor(max_iter=4).fit(X, Y).predict(X)
     for _, (errors, predictions, _), _ in ranks:
-        assert len(errors) == 36 and all("set_params(comm=comm)" in error for error in errors)
+        assert len(errors) == 37 and all("set_params(comm=comm)" in error for error in errors)
         np.testing.assert_array_equal(predictions, serial)
     here = ranks[0][1][2].set_params(max_iter=4).fit(X, Y)  # this process is no rank
     np.testing.assert_array_equal(here.predict(X), serial)

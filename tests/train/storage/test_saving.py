@@ -50,6 +50,7 @@ TREES = train.HistGradientBoostingClassifier(max_iter=3, min_samples_leaf=5)
 MODELS = [
     *EXPORTED,
     (TREES, X, LONG),
+    (TREES, TABLE, TABLE["town"].isna() ^ (TABLE["note"] == "red fox")),
     (train.HistGradientBoostingRegressor(max_iter=3), X, THREE),
     (make_pipeline(train.TableEncoder(), train.LogisticRegression()), TABLE, LONG),
     (
@@ -100,6 +101,28 @@ def test_to_sklearn_needs_no_pycollective(model, rows, y):
     other.fit(rows, y)  # its parameters are ones that scikit-learn takes
 
 
+@pytest.mark.parametrize("steps", [[], [train.TableEncoder()]])
+@pytest.mark.parametrize("text", [[], ["note"]])
+def test_a_loaded_model_reads_files_as_it_was_trained(steps, text, tmp_path):
+    path, table = tmp_path / "rows.csv", TABLE[["a", *text, "b"]].assign(y=THREE)
+    table.to_csv(path, index_label="id")
+    data = train.read_shard(path, None, label="y", drop=["id"])
+    model = clone(make_pipeline(*steps, TREES)).fit(data.X, data.y)
+    train.save(model, tmp_path / "model", columns=data.columns, label="y")
+    loaded = train.load(tmp_path / "model")
+    for columns in (loaded.columns_, None):
+        rows = train.read_shard(path, None, label="y", columns=columns).X
+        np.testing.assert_array_equal(loaded.predict_proba(rows), model.predict_proba(data.X))
+
+
+def test_hashed_columns_are_stored(tmp_path):
+    (path := tmp_path / "rows.ytk").write_text("1###0###a:1,c:1\n1###1###b:1\n1###1###a:2,b:1\n")
+    data = train.read_shard(path, None, hash_bits=4, min_count=2)
+    train.save(train.Ridge().fit(data.X, data.y), tmp_path / "model", columns=data.columns)
+    again = train.read_shard(path, None, columns=train.load(tmp_path / "model").columns_)
+    assert (again.X != data.X).nnz == 0 and again.X.nnz == 4
+
+
 def test_what_a_file_cannot_hold_is_named(tmp_path):
     path, ridge = tmp_path / "model", train.Ridge()
     for model, message in [
@@ -122,12 +145,13 @@ def test_what_a_file_cannot_hold_is_named(tmp_path):
         ({"is": "estimator", "class": "Forest", "parameters": {}}, "holds a Forest"),
         ({"is": "sklearn", "module": "pathlib", "class": "Path"}, "holds a Path"),
         ({"is": "sklearn", "module": "sklearn.base", "class": "clone"}, "holds a clone"),
+        ({"is": "record", "class": "Names", "fields": {}}, "holds a Names"),
         ({"is": "array", "member": "absent"}, "damaged"),
         ([1], "damaged"),
     ],
 )
 def test_a_file_that_holds_no_model_is_refused(form, message, tmp_path):
-    header = {"format": "pycollective model", "version": 2, "estimator": form}
+    header = {"format": "pycollective model", "version": 2, "model": form}
     np.savez(tmp_path / "model.npz", header=json.dumps(header))
     with pytest.raises(ValueError, match=message):
         train.load(tmp_path / "model.npz")
