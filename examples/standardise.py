@@ -1,4 +1,4 @@
-"""Standardising columns over all ranks' rows, where a StandardScaler would see only one rank's.
+"""Standardising columns over all ranks' rows by allreduce, as train.StandardScaler does.
 
 pycollective run -n 4 examples/standardise.py
 """

@@ -20,14 +20,14 @@ from pycollective.train._base.serial import comm_or_serial
 C = TypeVar("C", bound="Collective")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Converts a parameter to a plain value that ranks can compare."""
     if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, str | numbers.Real | None):
         return value if value == value else "nan"
     return getattr(value, "__name__", type(value).__name__)
@@ -77,7 +77,7 @@ class Collective(BaseEstimator):  # type: ignore[misc]
 
     def _settings(self) -> dict[str, Any]:
         """Returns the parameters that must be the same on every rank."""
-        return {name: _plain(value) for name, value in self.get_params(deep=False).items()}
+        return {name: plain(value) for name, value in self.get_params(deep=False).items()}
 
     def _agree(self, comm: pc.Communicator, more: Mapping[str, Any]) -> None:
         """Raises on every rank if earlier steps, parameters, columns or `more` differ by rank."""

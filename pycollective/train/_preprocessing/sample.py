@@ -14,6 +14,7 @@ from sklearn.utils.validation import validate_data
 
 import pycollective as pc
 from pycollective.train._base.arguments import check_integer, row_weights
+from pycollective.train._base.collective import plain
 from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._base.pipelines import in_column_transformer
 from pycollective.train._base.row_sampler import RowSampler
@@ -101,6 +102,9 @@ class FitOnSample(Transformer):
         if y is not None and row_count(y) != row_count(X):
             raise ValueError(f"X has {row_count(X)} rows, but y has {row_count(y)}.")
         return [X, y, None if sample_weight is None else row_weights(sample_weight, row_count(X))]
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: plain(value) for name, value in self.get_params().items()}
 
     def _fit_sample(self, parts: list[list[Any]], transforms: bool) -> tuple[Any, Any, list[Any]]:
         """Returns the fitted copy, its output for no rows, and its output for each rank's part."""

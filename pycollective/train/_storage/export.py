@@ -5,6 +5,7 @@ import importlib
 from typing import Any
 
 import numpy as np
+from sklearn.utils._openmp_helpers import _openmp_effective_n_threads
 from sklearn.utils.validation import check_is_fitted
 
 MODULES = {
@@ -66,5 +67,6 @@ def to_sklearn(self: Any) -> Any:
         if isinstance(value := vars(self).get(attribute), np.ndarray | np.generic | int | float):
             setattr(other, attribute, copy.copy(value))
     if name == "KMeans":
-        other._n_features_out, other._n_threads = len(other.cluster_centers_), 1
+        other._n_features_out = len(other.cluster_centers_)
+        other._n_threads = _openmp_effective_n_threads()
     return other

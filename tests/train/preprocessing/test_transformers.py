@@ -142,6 +142,10 @@ def errors(comm):
         train.TableEncoder(comm=comm).fit(pd.DataFrame({"x": ["two" if last else 1]}))
     with pytest.raises(ValueError, match="n_components"):
         train.FitOnSample(PCA(9), comm=comm).fit(FULL)
+    with pytest.raises(pc.MismatchError, match="transformer__n_components"):
+        train.FitOnSample(PCA(1 + last), comm=comm).fit(FULL)
+    with pytest.raises(pc.MismatchError, match="categories"):
+        train.OneHotEncoder(categories=[pd.Index([0, 1 + last])], comm=comm).fit([[0]])
     with pytest.raises(ValueError, match="comm must be None"):
         train.FitOnSample(scaler, comm=comm).fit(FULL)
     with pytest.raises(ValueError, match=r"set_params\(comm=comm\)"):
