@@ -230,10 +230,10 @@ class Reader:
         name, state = form["class"], self.each(form.get("attributes", {}))
         if form["is"] == "estimator":
             made = our_class(name)(**self.each(form["parameters"]))
-            if state:
-                stored = [key for key in state if key.endswith("_") and key[0] != "_"]
-                stored += [*made._private_state, *{OUTPUT_CONFIG} & {*state}]
-                vars(made).update({key: state[key] for key in stored if key in state})
+            public = [key for key in state if key.endswith("_") and key[0] != "_"]
+            stored = [*public, *made._private_state, OUTPUT_CONFIG]
+            vars(made).update({key: state[key] for key in stored if key in state})
+            if public:  # else it is unfitted, as are the steps given to a ColumnTransformer
                 made._restore()
             if form.get("collective"):
                 made._lost_comm = True

@@ -59,6 +59,7 @@ MODELS = [
         THREE,
     ),
     (make_pipeline(COLUMNS, train.Ridge()), TABLE, THREE),
+    (make_pipeline(clone(COLUMNS), train.Ridge()).set_output(transform="default"), TABLE, THREE),
     (make_pipeline(train.FitOnSample(PCA(2)), train.KMeans(2, random_state=0)), X, None),
     (make_pipeline(FrozenEstimator(PCA(2).fit(X)), train.Ridge()), X, THREE),
 ]
