@@ -31,6 +31,7 @@ from pycollective.train._base.estimator import (
 from pycollective.train._linear import version_1
 from pycollective.train._linear.columns import Columns, blocks
 from pycollective.train._optimize.lbfgs import MinimizeResult, solve
+from pycollective.train._storage import export
 from pycollective.train._storage.checkpoint import Checkpoint, State
 
 # Stages are used if a cell is over FAR times its column's scale from the centre. Each stage lets
@@ -234,6 +235,8 @@ class LinearClassifier(Classifier):
 
     coef_: NDArray[Any]
     intercept_: NDArray[Any]
+
+    to_sklearn = export.to_sklearn
 
     def decision_function(self, X: MatrixLike) -> NDArray[Any]:
         """Return each row's score for each class.
