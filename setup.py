@@ -65,6 +65,7 @@ extensions = [
     extension("train._boosting._trees", ["csrc/train/trees.pyx"]),
     extension("train._kmeans._lloyd", ["csrc/train/lloyd.pyx"]),
     extension("train._linear._descent", ["csrc/train/descent.pyx"]),
+    extension("train._linear._losses", ["csrc/train/losses.pyx"]),
     extension("train._linear._moments", ["csrc/train/moments.pyx"]),
     extension("train._reading._parsers", ["csrc/train/parsers.pyx"]),
     *(

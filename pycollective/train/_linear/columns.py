@@ -22,7 +22,9 @@ WINDOW, NARROWER = 1.1, 8
 def blocks(X: Matrix) -> Iterator[tuple[slice, Matrix]]:
     """Yields the rows in blocks of float64, each with its slice."""
     if scipy.sparse.issparse(X):
-        yield slice(None), X.astype(np.float64, copy=False)
+        if X.dtype != np.float64:  # SciPy's astype may sort X's arrays, which others share
+            X = type(X)((X.data.astype(np.float64), X.indices.copy(), X.indptr.copy()), X.shape)
+        yield slice(None), X
         return
     step = max(BLOCK_BYTES // (8 * X.shape[1]), 64)
     for start in range(0, len(X), step):
@@ -93,8 +95,13 @@ class Columns(NamedTuple):
         return self.present > self.zeros
 
     @property
+    def shares(self) -> Floats:
+        """The share of each column's weight that is in nonzero cells."""
+        return _ratio(self.present, self.weights)
+
+    @property
     def means(self) -> Floats:
-        return self.nonzero_means * _ratio(self.present, self.weights)
+        return self.nonzero_means * self.shares
 
     @property
     def deviations(self) -> Floats:
@@ -110,8 +117,7 @@ class Columns(NamedTuple):
     def scales(self, centres: Floats) -> Floats:
         """Returns each column's spread about its centre, over the rows where it is not zero.
 
-        Indicator columns thus have like scales however rare they are. Scaling the rare ones up
-        would slow a fit under an L2 penalty.
+        Indicator columns thus have like scales however rare they are.
         """
         squares = np.maximum(self.squares(centres), 1e-14 * self.squares(0))
         return np.where(squares > 0, np.sqrt(_ratio(squares, self.present)), 1)

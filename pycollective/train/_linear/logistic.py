@@ -2,45 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.special
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
+from pycollective.train._base.arguments import check_choice, check_integer, check_real
 from pycollective.train._base.estimator import FitResult, MatrixLike, Monitor, Rows, Seed
-from pycollective.train._linear.base import LinearClassifier, Loss, fit_linear, result_dtype
-
-
-def _binary(rows: Rows) -> Loss:
-    signs = 1.0 - 2 * rows.y
-    signed_weights = signs * rows.weights
-
-    def loss(scores: Floats, which: slice) -> tuple[float, Floats]:
-        negated = scores[0] * signs[which]
-        small, excess = np.exp(-np.abs(negated)), np.maximum(negated, 0)
-        value = rows.weights[which] @ (np.log1p(small) + excess)
-        errors = np.maximum(small, negated > 0) / (1 + small)
-        return float(value), (errors * signed_weights[which])[None]
-
-    return loss
-
-
-def _softmax(rows: Rows) -> Loss:
-    def loss(scores: Floats, which: slice) -> tuple[float, Floats]:
-        weights = rows.weights[which]
-        truth = rows.y[which], np.arange(len(weights))
-        scores -= scores.max(axis=0)
-        right = scores[truth]
-        np.exp(scores, out=scores)
-        totals = scores.sum(axis=0)
-        scores *= weights / totals
-        scores[truth] -= weights
-        return float(weights @ (np.log(totals) - right)), scores
-
-    return loss
+from pycollective.train._linear._losses import Logistic, Softmax
+from pycollective.train._linear.base import LinearClassifier, result_dtype
+from pycollective.train._linear.fitting import fit_linear
 
 
 class LogisticRegression(LinearClassifier):
@@ -63,8 +36,10 @@ class LogisticRegression(LinearClassifier):
     class_weight : dict, "balanced" or None, default=None
         A factor on the weight of each class's rows. "balanced" gives every class the same total
         weight over all ranks.
-    tol : float, default=1e-6
-        The fit stops when the gradient's norm has fallen to `tol` times that at the start.
+    tol : float or "auto", default="auto"
+        The fit stops when the gradient's norm has fallen to `tol` times that at the start. "auto"
+        is 1e-6, but a fit to over 10,000 rows of scaled or indicator columns also stops when the
+        last quarter of its iterations have lowered the objective by less than 1e-5 of itself.
     max_iter : int, default=1000
         The most iterations.
     warm_start : bool, default=False
@@ -114,7 +89,7 @@ class LogisticRegression(LinearClassifier):
         l1_ratio: float = 0.0,
         fit_intercept: bool = True,
         class_weight: Mapping[Any, float] | str | None = None,
-        tol: float = 1e-6,
+        tol: float | Literal["auto"] = "auto",
         max_iter: int = 1000,
         warm_start: bool = False,
         solver: str = "lbfgs",
@@ -136,7 +111,7 @@ class LogisticRegression(LinearClassifier):
         if not (isinstance(self.C, float) and math.isinf(self.C) and self.C > 0):
             check_real("C", self.C, positive=True)
         check_real("l1_ratio", self.l1_ratio, 1)
-        check_real("tol", self.tol)
+        check_real("tol", 0 if self.tol == "auto" else self.tol)
         check_integer("max_iter", self.max_iter, 0)
         check_choice("fit_intercept", self.fit_intercept, True, False)
         check_choice("warm_start", self.warm_start, True, False)
@@ -145,11 +120,11 @@ class LogisticRegression(LinearClassifier):
         rows = self._encode(comm, rows)
         outputs = len(self.classes_) if len(self.classes_) > 2 else 1
         fits = np.shape(getattr(self, "coef_", ())) == (outputs, rows.X.shape[1])
+        kind = Logistic if outputs == 1 else Softmax
         coef, intercept, outcome = fit_linear(
             comm,
             rows,
-            _binary(rows) if outputs == 1 else _softmax(rows),
-            outputs,
+            kind(rows.y[:, None].astype(np.float64), rows.weights, outputs),
             monitor,
             l1=self.l1_ratio / self.C,
             l2=(1 - self.l1_ratio) / self.C,

@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 import pycollective as pc
 from pycollective.train._base.arguments import Floats, check_choice, check_integer, check_real
 from pycollective.train._base.estimator import FitResult, MatrixLike, Monitor, Regressor, Rows
-from pycollective.train._linear.base import fit_linear, result_dtype
+from pycollective.train._linear._losses import Squares
+from pycollective.train._linear.base import result_dtype
 from pycollective.train._linear.columns import blocks
+from pycollective.train._linear.fitting import fit_linear
 from pycollective.train._linear.least_squares import least_squares
 
 MOST_DIRECT_COLUMNS = 2000  # whose Gram matrix takes 32 MB
@@ -132,16 +134,10 @@ class Ridge(Regressor):
     def _iterate(
         self, comm: pc.Communicator, rows: Rows, monitor: Monitor
     ) -> tuple[Floats, Floats, FitResult]:
-        def loss(scores: Floats, which: slice) -> tuple[float, Floats]:
-            scores -= rows.y[which].T
-            weighted = scores * rows.weights[which]
-            return float(np.vdot(weighted, scores)), 2 * weighted
-
         return fit_linear(
             comm,
             rows,
-            loss,
-            rows.y.shape[1],
+            Squares(np.ascontiguousarray(rows.y), rows.weights, rows.y.shape[1]),
             monitor,
             l1=0,
             l2=2 * self.alpha,

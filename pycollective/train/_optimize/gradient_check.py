@@ -21,11 +21,13 @@ SINGLE_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 Slopes = tuple[float, float]  # of the loss along a line: by its gradient, and by its values
 
 
-def find_mismatch(problem: Problem, end: Point, gained: float, stalled: bool) -> Slopes | None:
+def find_mismatch(
+    problem: Problem, end: Point, largest: float, gained: float, stalled: bool
+) -> Slopes | None:
     """Returns the two slopes if the gradient does not match the loss, or None. Collective.
 
-    `end` is the run's last point, and `gained` is how far its objective fell. Nothing is evaluated
-    if every step of the run was consistent with the gradient.
+    `end` is the run's last point, `largest` the size of its largest coordinate, and `gained` how
+    far the objective fell. Nothing is evaluated if every step was consistent with the gradient.
     """
     lines = []
     if problem.worst_step:
@@ -34,7 +36,7 @@ def find_mismatch(problem: Problem, end: Point, gained: float, stalled: bool) ->
         lines.append((start, trial.vectors[0] / length, length))
     if end.smooth_norm and (stalled or not gained or lines):
         # This line ignores an L1 penalty, which may be holding the wrong weights at zero.
-        lines.append((end, -end.gradient / end.smooth_norm, max(np.abs(end.whole).max(), 1.0)))
+        lines.append((end, -end.gradient / end.smooth_norm, max(largest, 1.0)))
     for start, direction, length in lines:
         least = max(4 * ROUNDING * abs(start.loss), NEGLIGIBLE * gained)
         if slopes := _along(problem, start, direction, length, least):

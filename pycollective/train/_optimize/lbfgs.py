@@ -1,5 +1,6 @@
 """Distributed L-BFGS, and OWL-QN for an L1 penalty (Andrew and Gao, 2007)."""
 
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,13 +16,17 @@ from pycollective.train._base.arguments import (
     check_integer,
     check_real,
     copier_to,
+    on_host,
 )
 from pycollective.train._base.blas import shared_cores
 from pycollective.train._base.consistency import all_or_raise, require_same
 from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._optimize.gradient_check import find_mismatch
-from pycollective.train._optimize.line_search import ROUNDING, Objective, Point, Problem, search
+from pycollective.train._optimize.iterations import Run
+from pycollective.train._optimize.line_search import Problem
 from pycollective.train._storage.checkpoint import Checkpoint, PathLike, State
+
+Objective = Callable[[Floats], tuple[Any, ArrayLike]]
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,42 @@ def _penalty(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Floats:
     if not (np.isfinite(array) & (array >= 0)).all():
         raise ValueError(f"{name} must be finite and not negative.")
     return np.broadcast_to(array, shape)
+
+
+class _Replicated:
+    """A loss of all coordinates, as a ShardedLoss: by an allgather and a reduce-scatter."""
+
+    def __init__(self, fun: Objective, x0: Any, shape: tuple[int, ...], comm: pc.Communicator):
+        self._fun, self._shape, self._comm = fun, shape, comm
+        self.place = copier_to(x0)  # copies an array to where `fun` wants it
+        self._tried = self._taken = (np.empty(0), np.empty(0))  # a shard, and all coordinates
+
+    def _gather(self, x: Floats) -> tuple[Floats, Floats]:
+        whole = self._comm.allgather(x, out=np.empty(math.prod(self._shape)))
+        return x, whole.reshape(self._shape)
+
+    def whole(self, x: Floats) -> Floats:
+        """Returns all coordinates of the point whose shard is `x`. Collective."""
+        if x is not self._taken[0]:
+            self._taken = self._tried if x is self._tried[0] else self._gather(x)
+        return self._taken[1]
+
+    def __call__(self, x: Floats) -> tuple[float, Floats]:
+        self._tried = self._gather(x)
+        result = self._fun(self.place(self._tried[1]))
+        if (
+            not isinstance(result, tuple | list)
+            or len(result) != 2
+            or np.size(on_host(result[0])) != 1
+        ):
+            raise TypeError("fun(w) must return (loss, gradient): a number, and an array like w.")
+        gradient = bare_floats("minimize's gradient", result[1])
+        if gradient.shape != self._shape:
+            raise ValueError(
+                f"fun(w) returned a gradient of shape {gradient.shape}, but w has {self._shape}."
+            )
+        loss = bare_floats("minimize's loss", result[0]).item()
+        return loss, self._comm.reduce_scatter(gradient.reshape(-1))
 
 
 def minimize(
@@ -138,30 +179,6 @@ def minimize(
     >>> train.minimize(fun, [0.0], comm).x.round(6).tolist()
     [3.0]
     """
-    limits: dict[str, Any] = {"history": history, "max_iter": max_iter, "tol": tol}
-    return solve(fun, x0, comm, l1, l2, **limits, callback=callback, checkpoint=checkpoint)
-
-
-def solve(
-    fun: Objective,
-    x0: ArrayLike,
-    comm: pc.Communicator | None,
-    l1: ArrayLike,
-    l2: ArrayLike,
-    *,
-    history: int = 10,
-    max_iter: int,
-    tol: float,
-    callback: Callable[[MinimizeResult], object] | None,
-    checkpoint: PathLike | None = None,
-    first_norm: Callable[[float], float] = float,
-    trusted: bool = False,
-) -> MinimizeResult:
-    """Runs `minimize`, with two more options for the estimators.
-
-    `first_norm` takes the gradient's norm at x0, and returns the norm that `tol` is relative to.
-    A `trusted` gradient is not checked against the loss.
-    """
     ranks = comm_or_serial(comm)
 
     def check() -> tuple[Floats, Floats, Floats, Checkpoint, dict[str, Any]]:
@@ -183,86 +200,41 @@ def solve(
     start, lasso, ridge, file, settings = all_or_raise(ranks, check)
     require_same(ranks, "minimize", settings)
     saved = file.load(start.shape, max_iter)
+    loss, own = _Replicated(fun, x0, start.shape, ranks), ranks.shard(start.size)
+
+    def result(success: bool, message: str) -> MinimizeResult:
+        x = loss.place(loss.whole(run.point.x))
+        return MinimizeResult(x, run.point.value, run.iteration, success, message)
+
+    def save(last: bool = False) -> None:
+        solver = {"first_gradient_norm": run.first_norm}
+        file.save(State(loss.whole(run.point.x), run.iteration, run.point.value, solver), last=last)
+
+    def report() -> None:
+        save()
+        if callback:
+            callback(result(False, "It is still running."))
+
     with shared_cores(ranks):
-        problem = Problem(fun, start, ranks, lasso, ridge, history, copier_to(x0))
-        point = problem.evaluate(ranks.scatter((saved.x if saved else start).reshape(-1)), None)
+        problem = Problem(loss, ranks, lasso.reshape(-1)[own], ridge.reshape(-1)[own], history)
+        first = problem.evaluate(ranks.scatter((saved.x if saved else start).reshape(-1)), None)
+        loss.whole(first.x)
         if saved:
-            file.verify(saved, point.value)
-        run = _Run(problem, point, saved, file, first_norm(point.gradient_norm))
-        if not point.is_finite:
-            return run.result(False, "The loss or its gradient is not finite at x0.")
-        result = run.descend(max_iter, tol, callback)
-        if result.success and not trusted:
-            result = run.checked(result)
-    run.save(last=True)
-    return result
-
-
-class _Run:
-    """The iterations of one call of `minimize`."""
-
-    def __init__(
-        self,
-        problem: Problem,
-        point: Point,
-        saved: State | None,
-        file: Checkpoint,
-        first_norm: float,
-    ) -> None:
-        self._problem, self._point, self._file = problem, point, file
-        self._iteration = saved.iteration if saved else 0
-        self._first_norm: float = saved.solver["first_gradient_norm"] if saved else first_norm
-        self._first_value, self._stalled = point.value, False
-
-    def result(self, success: bool, message: str) -> MinimizeResult:
-        point, place = self._point, self._problem.place
-        return MinimizeResult(place(point.whole), point.value, self._iteration, success, message)
-
-    def save(self, last: bool = False) -> None:
-        solver = {"first_gradient_norm": self._first_norm}
-        state = State(self._point.whole, self._iteration, self._point.value, solver)
-        self._file.save(state, last=last)
-
-    def descend(
-        self, max_iter: int, tol: float, callback: Callable[[MinimizeResult], object] | None
-    ) -> MinimizeResult:
-        history, result = self._problem.history, self.result
-        history.advance(self._point.vectors, self._point.dots)
-        while (point := self._point).gradient_norm > tol * self._first_norm:
-            if self._iteration >= max_iter:
-                return result(False, f"It had not converged after max_iter={max_iter} iterations.")
-            trial, found = search(self._problem, point)
-            stalled = not found or point.value - trial.value <= ROUNDING * abs(point.value)
-            remembered = len(history)
-            if found:
-                self._point, self._iteration = trial, self._iteration + 1
-                history.advance(trial.vectors, trial.dots)
-                self.save()
-                if callback:
-                    callback(result(False, "It is still running."))
-            if stalled and remembered:  # the history may mislead: try steepest descent
-                history.forget()
-            elif stalled and not trial.is_finite:
-                return result(
-                    False, "The loss or its gradient is not finite at any point downhill."
-                )
-            elif (
-                stalled and ROUNDING * abs(point.value) > 2 * point.gradient_norm > self._first_norm
-            ):
-                return result(False, "The objective has no minimum, or is too large to resolve.")
-            elif stalled:
-                self._stalled = True
-                return result(True, "The objective no longer falls, to within rounding.")
-        return result(True, "The gradient has fallen to tol times that at x0.")
-
-    def checked(self, result: MinimizeResult) -> MinimizeResult:
-        """Returns `result`, or a failure if the gradient does not match the loss."""
-        gained = self._first_value - self._point.value
-        if not (slopes := find_mismatch(self._problem, self._point, gained, self._stalled)):
-            return result
-        return self.result(
-            False,
-            "The gradient is wrong: along one line it gives the loss a slope of "
-            f"{slopes[0]:.4g}, but the loss's values give {slopes[1]:.4g}. Check its signs, and "
-            "that both are sums over this rank's rows.",
-        )
+            file.verify(saved, first.value)
+            run = Run(problem, first, saved.iteration, saved.solver["first_gradient_norm"])
+        else:
+            run = Run(problem, first, 0, first.gradient_norm)
+        if not first.is_finite:
+            return result(False, "The loss or its gradient is not finite at x0.")
+        success, message = run.descend(max_iter, tol, report)
+        end, largest = run.point, np.abs(loss.whole(run.point.x)).max(initial=0)
+        gained = first.value - end.value
+        if success and (slopes := find_mismatch(problem, end, largest, gained, run.stalled)):
+            success = False
+            message = (
+                "The gradient is wrong: along one line it gives the loss a slope of "
+                f"{slopes[0]:.4g}, but the loss's values give {slopes[1]:.4g}. Check its signs, "
+                "and that both are sums over this rank's rows."
+            )
+    save(last=True)
+    return result(success, message)

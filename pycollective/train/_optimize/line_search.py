@@ -1,19 +1,17 @@
 """Evaluates the objective, and searches along L-BFGS's direction.
 
-An evaluation takes three collective calls: an allgather of the coordinates, a reduce-scatter of the
-gradient, and one allreduce of the objective and all dot products. Every branch depends only on that
-allreduce's result, so all ranks take the same one.
+An evaluation takes the loss's own collective calls, and one allreduce of the objective and all dot
+products. Every branch depends only on that allreduce's result, so all ranks take the same one.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, bare_floats, on_host
+from pycollective.train._base.arguments import Floats
 from pycollective.train._optimize.history import History
 
 SUFFICIENT_DECREASE = 1e-4
@@ -21,13 +19,14 @@ CURVATURE = 0.9
 TRIES = 50  # of one line search
 ROUNDING = 16 * np.finfo(np.float64).eps
 
-Objective = Callable[[Floats], tuple[Any, ArrayLike]]
+# Takes this rank's coordinates. Returns the loss of this rank's rows, and this rank's coordinates of
+# the gradient of all ranks' rows. Collective.
+ShardedLoss = Callable[[Floats], tuple[float, Floats]]
 
 
 class Point(NamedTuple):
     """The objective and its gradient at one point."""
 
-    whole: Floats  # all coordinates
     value: float
     x: Floats  # this rank's coordinates, as are the next three
     own: Floats  # the gradient of the loss alone
@@ -61,30 +60,18 @@ class Problem:
     """The penalised objective, with its coordinates sharded over the ranks."""
 
     def __init__(
-        self,
-        fun: Objective,
-        start: Floats,
-        comm: pc.Communicator,
-        l1: Floats,
-        l2: Floats,
-        history: int,
-        place: Callable[[Floats], Any],
+        self, loss: ShardedLoss, comm: pc.Communicator, l1: Floats, l2: Floats, history: int = 10
     ) -> None:
-        """`place` copies an array to where `fun` wants it."""
-        self.place = place
-        self._fun, self._comm, self._shape = fun, comm, start.shape
-        self.shard = comm.shard(start.size)
-        self._l1, self._l2 = l1.reshape(-1)[self.shard], l2.reshape(-1)[self.shard]
-        self.smooth = not l1.any()
-        self.history = History(history, self._l1.size)
+        """`l1` and `l2` are the penalties of this rank's coordinates. Collective."""
+        self._loss, self._comm, self._l1, self._l2 = loss, comm, l1, l2
+        self.smooth = not comm.allreduce(int(l1.any()))
+        self.history = History(history, l1.size)
         self.worst_step: tuple[Point, Point] | None = None  # its ends; by `Point.miss`
         self._worst_miss = 0.0
 
     def evaluate(self, x: Floats, last: Point | None) -> Point:
         """Evaluates the point whose shard is `x`, reached by a step from `last`. Collective."""
-        whole = self._comm.allgather(x, out=np.empty(math.prod(self._shape))).reshape(self._shape)
-        loss, gradient = self._call(self.place(whole))
-        own = self._comm.reduce_scatter(gradient)
+        loss, own = self._loss(x)
         with np.errstate(all="ignore"):
             gradient = own + self._l2 * x
             value = loss + float(self._l1 @ np.abs(x) + self._l2 @ (x * x) / 2)
@@ -102,38 +89,13 @@ class Problem:
         sums, dots = self._comm.allreduce((sums, dots))
         value, slope, loss, before, after, squares = sums.tolist()
         point = Point(
-            whole,
-            value,
-            x,
-            own,
-            gradient,
-            vectors,
-            dots,
-            slope,
-            loss,
-            (before, after),
-            squares**0.5,
+            value, x, own, gradient, vectors, dots, slope, loss, (before, after), squares**0.5
         )
         if last is not None and point.is_finite and dots[-3, 0]:
             miss = abs(point.miss(last))
             if miss > max(self._worst_miss, 4 * ROUNDING * abs(loss)):
                 self.worst_step, self._worst_miss = (last, point), miss
         return point
-
-    def _call(self, w: Floats) -> tuple[float, Floats]:
-        result = self._fun(w)
-        if (
-            not isinstance(result, tuple | list)
-            or len(result) != 2
-            or np.size(on_host(result[0])) != 1
-        ):
-            raise TypeError("fun(w) must return (loss, gradient): a number, and an array like w.")
-        gradient = bare_floats("minimize's gradient", result[1])
-        if gradient.shape != self._shape:
-            raise ValueError(
-                f"fun(w) returned a gradient of shape {gradient.shape}, but w has {self._shape}."
-            )
-        return bare_floats("minimize's loss", result[0]).item(), gradient.reshape(-1)
 
     def _pseudo_gradient(self, x: Floats, gradient: Floats) -> Floats:
         """Returns the subgradient of least magnitude."""
