@@ -1,5 +1,5 @@
 # cython: boundscheck=False, initializedcheck=False
-"""The inner loops of k-means, but for the matrix product. Sums are of doubles for any input."""
+"""The inner loops of k-means. Sums are of doubles for any input."""
 
 from cython cimport floating
 from libc.stdint cimport int32_t, int64_t
@@ -9,6 +9,28 @@ import numpy as np
 
 cdef extern from *:
     ctypedef double* restrict_pointer "double* restrict"
+
+
+cdef extern from "train/products.h" nogil:
+    bint pc_has_products()
+    void pc_double_products(const double*, ssize_t, ssize_t, const double*, ssize_t, double*)
+    void pc_float_products(const float*, ssize_t, ssize_t, const float*, ssize_t, float*)
+
+
+CAN_MULTIPLY = pc_has_products()
+
+
+def multiply(const floating[:, ::1] X, const floating[:, ::1] directions):
+    """Returns X @ directions.T, if CAN_MULTIPLY. It beats BLAS where the directions are few."""
+    cdef Py_ssize_t rows = X.shape[0], width = X.shape[1], count = directions.shape[0]
+    products = np.empty((rows, count), np.float64 if floating is double else np.float32)
+    cdef floating[:, ::1] out = products
+    with nogil:
+        if floating is double:
+            pc_double_products(&X[0, 0], rows, width, &directions[0, 0], count, &out[0, 0])
+        else:
+            pc_float_products(&X[0, 0], rows, width, &directions[0, 0], count, &out[0, 0])
+    return products
 
 
 def choose(const floating[:, ::1] products, const double[::1] offsets, int32_t[::1] labels):

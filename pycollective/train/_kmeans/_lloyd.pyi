@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float64]
 _Ints = NDArray[np.int32]
 
+CAN_MULTIPLY: bool
+
+def multiply(X: NDArray[Any], directions: NDArray[Any]) -> NDArray[Any]: ...
 def choose(products: NDArray[Any], offsets: _Floats, labels: _Ints) -> int: ...
 def add_dense(X: NDArray[Any], weights: _Floats, labels: _Ints, sums: _Floats) -> None: ...
 def add_sparse(

@@ -1,6 +1,6 @@
 """Distances and cluster sums for the rows in this process's memory, dense or CSR."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from pycollective.train._kmeans import _lloyd
 
 Labels = NDArray[np.int32]
 CHUNK_BYTES = 1 << 18  # of rows and their products, which are read twice and should stay in cache
+# The compiled product takes half of BLAS's time with 10 centres and 784 columns. It gains little
+# with more centres than this, or with shorter rows.
+FEW_CENTRES, LONG_ROW_BYTES = 16, 512
 CANCELLED = 1e-6  # a sum this far below its terms keeps 10 of its 16 digits
 
 
@@ -101,9 +104,10 @@ class Points:
         count, (directions, offsets) = len(centres.values), centres.terms(self.X.dtype)
         own, changed = np.zeros(centres.values.shape if sums is not None else (0, 0)), 0
         error_bound = centres.error_bound(self.X.dtype)
+        multiply = self._multiplier(directions)
         for which in self._chunks(count):
             labels = self._labels[which]
-            products = self.X[which] @ directions if count > 1 else np.zeros((len(labels), 1))
+            products = multiply(self.X[which]) if count > 1 else np.zeros((len(labels), 1))
             if error_bound:
                 scores = products + offsets
                 rows, tied = self._near_ties(scores, error_bound)
@@ -153,6 +157,14 @@ class Points:
             norms = np.empty(len(rows))
             _lloyd.measure_dense(rows, mean[None], self._labels[which], norms)
             yield which, rows @ directions, norms
+
+    def _multiplier(self, directions: NDArray[Any]) -> Callable[[Matrix], NDArray[Any]]:
+        """Returns the quickest function that gives rows @ directions."""
+        suits = directions.shape[1] <= FEW_CENTRES and directions[:, 0].nbytes >= LONG_ROW_BYTES
+        if suits and _lloyd.CAN_MULTIPLY and not scipy.sparse.issparse(self.X):
+            transposed = np.ascontiguousarray(directions.T)
+            return lambda rows: _lloyd.multiply(rows, transposed)
+        return lambda rows: rows @ directions
 
     @staticmethod
     def _near_ties(scores: Floats, error_bound: float) -> tuple[NDArray[np.intp], ...]:
