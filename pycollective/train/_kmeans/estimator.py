@@ -40,6 +40,7 @@ from pycollective.train._kmeans.partition import Partition
 from pycollective.train._kmeans.points import Centres, Points, host_points
 from pycollective.train._kmeans.steps import Spread, label_rows, steps
 from pycollective.train._linear.base import check_memory
+from pycollective.train._storage import export
 from pycollective.train._storage.checkpoint import Checkpoint, State
 
 
@@ -324,6 +325,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     def _centres(self) -> Floats:
         return np.ascontiguousarray(self.cluster_centers_, np.float64)
+
+    to_sklearn = export.to_sklearn
 
     def predict(self, X: MatrixLike) -> NDArray[np.int32]:
         """Return the index of each row's nearest centre.

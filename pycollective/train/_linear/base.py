@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 import pycollective as pc
 from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._base.estimator import Classifier, Matrix, MatrixLike
+from pycollective.train._storage import export
 
 
 def check_memory(comm: pc.Communicator, width: int, outputs: int, copies: float) -> None:
@@ -36,6 +37,8 @@ class LinearClassifier(Classifier):
 
     coef_: NDArray[Any]
     intercept_: NDArray[Any]
+
+    to_sklearn = export.to_sklearn
 
     def decision_function(self, X: MatrixLike) -> NDArray[Any]:
         """Return each row's score for each class.

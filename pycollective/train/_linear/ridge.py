@@ -13,6 +13,7 @@ from pycollective.train._linear.base import result_dtype
 from pycollective.train._linear.columns import blocks
 from pycollective.train._linear.fitting import fit_linear
 from pycollective.train._linear.least_squares import least_squares
+from pycollective.train._storage import export
 
 MOST_DIRECT_COLUMNS = 2000  # whose Gram matrix takes 32 MB
 
@@ -145,6 +146,8 @@ class Ridge(Regressor):
             tol=self.tol,
             max_iter=15000 if self.max_iter is None else self.max_iter,
         )
+
+    to_sklearn = export.to_sklearn
 
     def predict(self, X: MatrixLike) -> NDArray[Any]:
         """Return the predicted target of each row.
