@@ -38,11 +38,11 @@ sanitize: install
 each = status=0; for script in $(1); do $$script || status=1; done; exit $$status
 
 bench: install
-	$(VENV)/bin/python -m pip install --quiet 'torch==2.13.0' lightgbm
+	$(VENV)/bin/python -m pip install --quiet 'torch==2.13.0' lightgbm liblinear-multicore
 	$(call each,'python bench/host.py' 'python bench/selection.py host' 'python bench/memory.py' \
 		'mpirun -np 2 python bench/values.py' 'mpirun -np 2 python bench/accelerate.py' \
 		'python bench/torch_distributed.py' 'python bench/training.py' 'python bench/trees.py' \
-		'python bench/kmeans.py' 'python bench/server.py')
+		'python bench/kmeans.py' 'python bench/clicks.py' 'python bench/server.py')
 
 bench-network: install
 	$(call each,'python bench/network.py' 'python bench/selection.py network' 'python bench/joining.py')

@@ -57,7 +57,7 @@ def speed(folder):
     (theirs, their_inertia), (seconds, inertia) = np.median(rounds, axis=0)
     print(f"scikit-learn, 2 threads: {theirs:.2f} s, inertia {their_inertia:.4f}")
     yield exact(f"2 ranks, {seconds:.2f} s", inertia)
-    yield verdict(f"{theirs / seconds:.2f}× scikit-learn (1.2)", theirs / seconds >= 1.2)
+    yield verdict(f"{theirs / seconds:.2f}× scikit-learn (1.3)", theirs / seconds >= 1.3)
 
 
 @contextlib.contextmanager

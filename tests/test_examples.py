@@ -55,6 +55,7 @@ def test_the_main_job_on_digits():
         ("vocabulary", "run", "kept"),
         ("embedding", "run", "sent"),
         ("top_k", "run", "within"),
+        pytest.param("factorisation_machine", "run", "AUC", marks=pytest.mark.heavy),
         ("threads", "mpirun", "samples"),
         ("overlap", "run", "overlapped"),
     ],

@@ -1,5 +1,6 @@
 """The base classes of the estimators: checks of the input, and scoring."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -73,7 +74,14 @@ class Estimator(Collective):
     def _check_targets(self, y: NDArray[Any]) -> NDArray[Any]:
         return y
 
-    def fit(self: E, X: MatrixLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> E:
+    def fit(
+        self: E,
+        X: MatrixLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        checkpoint: PathLike | None = None,
+    ) -> E:
         """Fit one model to the rows of all ranks.
 
         Collective. An error is raised on every rank, and leaves the estimator as it was.
@@ -86,6 +94,9 @@ class Estimator(Collective):
             Their labels or targets. `Ridge` also takes shape (n_samples, n_targets).
         sample_weight : array-like of shape (n_samples,), optional
             A weight of 0 or more for each of this rank's rows. The default is 1.
+        checkpoint : str or path, optional
+            A file on rank 0 to which progress is saved. If it exists, the fit resumes from it, at
+            any rank count. `Ridge` writes none with its "cholesky" solver, which takes one step.
 
         Returns
         -------
@@ -95,10 +106,11 @@ class Estimator(Collective):
         Raises
         ------
         ValueError
-            If a parameter or any rank's data is invalid, or no rank has a row of positive weight.
+            If a parameter or any rank's data is invalid, no rank has a row of positive weight, or
+            the checkpoint is of other data or parameters.
         MismatchError
             If the ranks differ in their parameters, their columns, or the fitted steps of a
-            pipeline before this estimator.
+            pipeline before this estimator, or only some give `checkpoint`.
         MemoryError
             If the model would not fit in the host's memory.
 
@@ -118,7 +130,7 @@ class Estimator(Collective):
         >>> model.n_features_in_
         1
         """
-        outcome = self._fit(X, y, sample_weight, Monitor())
+        outcome = self._fit(X, y, sample_weight, Monitor(checkpoint=checkpoint))
         if not outcome.converged:
             warnings.warn(f"{type(self).__name__}: {outcome.message}", ConvergenceWarning, 2)
         return self
@@ -135,10 +147,13 @@ class Estimator(Collective):
 
         def check() -> Rows:
             self._check_parameters()
+            if not isinstance(monitor.checkpoint, str | os.PathLike | None):
+                raise TypeError(f"checkpoint={monitor.checkpoint!r} must be a path or None.")
             return self._check_rows(X, y, sample_weight, least=int(comm.size == 1))
 
         rows = all_or_raise(comm, check)
-        self._agree(comm, {"y.shape[1:]": rows.y.shape[1:], "units of X and y": [unit(X), unit(y)]})
+        facts = {"y.shape[1:]": rows.y.shape[1:], "units of X and y": [unit(X), unit(y)]}
+        self._agree(comm, {**facts, "a checkpoint": monitor.checkpoint is not None})
         if not comm.allreduce(float(rows.weights.sum())):
             raise ValueError("There are no rows on any rank, or every sample weight is zero.")
         with shared_cores(comm):

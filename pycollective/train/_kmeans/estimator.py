@@ -41,7 +41,7 @@ from pycollective.train._kmeans.points import Centres, Points, host_points
 from pycollective.train._kmeans.steps import Spread, label_rows, steps
 from pycollective.train._linear.base import check_memory
 from pycollective.train._storage import export
-from pycollective.train._storage.checkpoint import Checkpoint, State
+from pycollective.train._storage.checkpoint import Checkpoint, PathLike, State
 
 
 def _points(X: Matrix, weights: Floats) -> Points:
@@ -186,7 +186,14 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             )
         return Rows(X, np.empty(0), row_weights(on_host(sample_weight), X.shape[0]))
 
-    def fit(self, X: MatrixLike, y: Any = None, sample_weight: ArrayLike | None = None) -> "KMeans":
+    def fit(
+        self,
+        X: MatrixLike,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        checkpoint: PathLike | None = None,
+    ) -> "KMeans":
         """Cluster the rows of all ranks.
 
         Collective. An error is raised on every rank, and leaves the estimator as it was.
@@ -199,6 +206,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             Ignored.
         sample_weight : array-like of shape (n_samples,), optional
             A weight of 0 or more for each of this rank's rows. The default is 1.
+        checkpoint : str or path, optional
+            A file on rank 0 to which progress is saved. If it exists, the fit resumes from it, at
+            any rank count. It holds one run, so init="random" then needs n_init=1.
 
         Returns
         -------
@@ -208,10 +218,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         Raises
         ------
         ValueError
-            If a parameter or any rank's data is invalid, or there are fewer rows than clusters.
+            If a parameter or any rank's data is invalid, there are fewer rows than clusters, or the
+            checkpoint is of other data or parameters.
         MismatchError
             If the ranks differ in their parameters, their columns, or the fitted steps of a
-            pipeline before this estimator.
+            pipeline before this estimator, or only some give `checkpoint`.
         MemoryError
             If the model would not fit in the host's memory.
 
@@ -228,7 +239,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         [0, 0, 1, 1]
         """
         with gpu.device_of(X):
-            outcome = self._fit(X, None, sample_weight, Monitor())
+            outcome = self._fit(X, None, sample_weight, Monitor(checkpoint=checkpoint))
         if self._empty_clusters:
             warnings.warn(f"KMeans: {outcome.message}", ConvergenceWarning, 2)
         return self

@@ -5,6 +5,7 @@ original columns, L-BFGS records its stage, and the objective is that of the row
 them, with outliers scaled down.
 """
 
+import json
 import math
 import os
 import time
@@ -49,7 +50,9 @@ class Checkpoint:
         method: str,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        self._settings = {k: v for k, v in (settings or {}).items() if k not in MAY_CHANGE}
+        fixed = {k: v for k, v in (settings or {}).items() if k not in MAY_CHANGE}
+        # As the file has them: it turns the keys of a class_weight into text.
+        self._settings = fixed if path is None else json.loads(json.dumps(fixed))
         self._path = None if path is None else Path(path)
         self._comm, self._method = comm, method
         self._began, self._spent = time.monotonic(), 0.0

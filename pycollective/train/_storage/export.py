@@ -25,6 +25,8 @@ def _parameters(model: Any, name: str, accepted: dict[str, Any]) -> dict[str, An
     own = {key: value for key, value in model.get_params(deep=False).items() if key in accepted}
     if name == "LogisticRegression":
         own["solver"] = "saga" if model.l1_ratio else "lbfgs"
+        if model.tol == "auto":
+            del own["tol"]
         if accepted.get("penalty") == "l2":  # before scikit-learn 1.8
             own.update({"penalty": "elasticnet"} if model.l1_ratio else {"l1_ratio": None})
     elif name == "Ridge" and model.solver == "lbfgs":  # theirs is for positive weights only
