@@ -35,11 +35,11 @@ FAR, STAGE = 1000, 30
 # A log loss's typical second derivative, and the least share of the rows that a column is taken to
 # have. Without that floor, text under a weak penalty took twice the iterations.
 LOG_CURVATURE, RAREST = 0.15, 1e-3
-# tol="auto" is AUTO_TOL. With over MANY_ROWS, it is also enough that the last quarter of the
-# iterations gained under LEAST_GAIN of the objective. Such a lull can also come before the solver
-# finds large weights on columns that nearly cancel. So it counts only where the penalty rules those
-# out: where no column's variance is over WIDEST times its strength.
-AUTO_TOL, MANY_ROWS, LEAST_GAIN, WIDEST = 1e-6, 10_000, 1e-5, 100
+# tol="auto" is AUTO_TOL. If rows times columns in use exceed LARGE, so that digits are dear, it is
+# also enough that the last quarter of the iterations gained under LEAST_GAIN of the objective. Such
+# a lull can also come before the solver finds large weights on columns that nearly cancel. So it
+# counts only if the penalty forbids those: if no column's variance is over WIDEST times l1 + l2.
+AUTO_TOL, LARGE, LEAST_GAIN, WIDEST = 1e-6, 10**7, 2e-5, 100
 
 
 class _Fit:
@@ -138,7 +138,8 @@ class _Fit:
 
     def may_stop_early(self) -> bool:
         widest = self.columns.deviations.max() ** 2
-        return bool(self._count > MANY_ROWS and widest <= WIDEST * (self._l1 + self._l2))
+        large = self._count * len(self._kept) > LARGE
+        return bool(large and widest <= WIDEST * (self._l1 + self._l2))
 
     def run(
         self,

@@ -38,8 +38,8 @@ class LogisticRegression(LinearClassifier):
         weight over all ranks.
     tol : float or "auto", default="auto"
         The fit stops when the gradient's norm has fallen to `tol` times that at the start. "auto"
-        is 1e-6, but a fit to over 10,000 rows of scaled or indicator columns also stops when the
-        last quarter of its iterations have lowered the objective by less than 1e-5 of itself.
+        is 1e-6, but a large fit to scaled or indicator columns also stops when the last quarter of
+        its iterations have lowered the objective by less than 2e-5 of itself.
     max_iter : int, default=1000
         The most iterations.
     warm_start : bool, default=False

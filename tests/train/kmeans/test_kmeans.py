@@ -270,3 +270,16 @@ def test_a_column_far_from_zero_drowns_no_other(form, dtype, offset, share):
 def test_nor_does_it_on_a_gpu(cupy):
     x, _ = offset_blobs(1.7e9, 0.5)
     check_distances(train.KMeans(4, init=x[:4]).fit(cupy.asarray(x)), x, cupy.asarray(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("count", "width"), [(2, 128), (7, 133), (16, 263), (17, 130)])
+def test_long_rows_and_few_centres_give_scikit_learns_clusters(dtype, count, width):
+    random = np.random.default_rng(0)
+    middles = random.normal(size=(count, width))
+    x = (middles[random.integers(count, size=403)] + random.normal(size=(403, width))).astype(dtype)
+    x[:, -1] *= 20  # so that the column after the last whole vector decides some labels
+    options = {"n_clusters": count, "init": x[:count], "n_init": 1}
+    model, peer = train.KMeans(**options).fit(x), cluster.KMeans(**options).fit(x)
+    np.testing.assert_array_equal(model.labels_, peer.labels_)
+    assert model.inertia_ == pytest.approx(peer.inertia_, rel=1e-5)

@@ -5,6 +5,7 @@ process.
 """
 
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -78,3 +79,26 @@ def test_a_fit_that_stopped_at_any_stage_goes_on(tmp_path, name, stop):
     assert outcome.converged and again.converged and 1 not in seen
     assert outcome.objective == pytest.approx(best, rel=0.01 if "sgd" in name else 1e-7)
     assert again.objective == pytest.approx(outcome.objective)
+
+
+PUBLIC = {
+    "logistic": train.LogisticRegression(),
+    "ridge": train.Ridge(solver="lbfgs"),
+    "sgd": train.SGDClassifier(class_weight={0: 2}, random_state=0),
+    "kmeans": train.KMeans(6, random_state=0),
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_fit_takes_a_checkpoint(tmp_path, name):
+    model, path = PUBLIC[name], tmp_path / "state"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it has not converged
+        clone(model).set_params(max_iter=2).fit(X, Y, checkpoint=str(path))
+    with pytest.raises(ValueError, match="more than max_iter=1"):
+        clone(model).set_params(max_iter=1).fit(X, Y, checkpoint=path)
+    with pytest.raises(ValueError, match="another problem"):
+        clone(model).fit(X[:300], Y[:300], checkpoint=path)
+    resumed, whole = clone(model).fit(X, Y, checkpoint=path), clone(model).fit(X, Y)
+    weights = "cluster_centers_" if name == "kmeans" else "coef_"
+    np.testing.assert_allclose(getattr(resumed, weights), getattr(whole, weights), atol=1e-4)

@@ -85,6 +85,10 @@ def refusals(comm):
         model.fit(pd.DataFrame(X, columns=list("bacdefgh" if odd else "abcdefgh")), Y)
     with pytest.raises(pc.MismatchError, match="rank 1 has C=2"):
         clone(model).set_params(C=1 + odd).fit(X, Y)
+    with pytest.raises(pc.MismatchError, match="rank 1 has a checkpoint=True"):
+        model.fit(X, Y, checkpoint="state" if odd else None)
+    with pytest.raises(TypeError, match="must be a path"):
+        model.fit(X, Y, checkpoint=True if odd else "state")
     for options, text in [
         ({"sync": "stale", "staleness": -odd}, "staleness=-1 must be"),
         ({"sync": "async", "compress": "lz4"}, "needs sync='average'"),
