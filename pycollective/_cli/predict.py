@@ -13,6 +13,7 @@ BATCH_ROWS = 1 << 16
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", type=Path, help="a file from train --output")
     train.configure_data(parser)
+    parser.add_argument("--id", metavar="COLUMN", help="print CSV, with this column first")
     parser.add_argument(
         "--probability",
         action="store_true",
@@ -26,34 +27,90 @@ def main(args: argparse.Namespace) -> int:
     return train.on_all_ranks(comm, "predict", lambda: _predict(comm, args))
 
 
-def _lines(model: Any, X: Any, probability: bool) -> str:
+def _lines(model: Any, X: Any, ids: Any, args: argparse.Namespace) -> str:
     from pycollective._cli.train_report import plain_labels
 
-    if probability:
+    if args.probability:
         table = model.predict_proba(X)
-        rows = table[:, 1:] if table.shape[1] == 2 else table
-        return "".join("\t".join(map(repr, row)) + "\n" for row in rows.tolist())
+        rows = (table[:, 1:] if table.shape[1] == 2 else table).tolist()
+    else:
+        found = model.predict(X)
+        rows = [[x] for x in plain_labels(found)] if found.ndim == 1 else found.tolist()
+    if args.id is not None:
+        return output.as_csv([name, *row] for name, row in zip(ids, rows, strict=True))
     # One line for each row, even if a class's name has several.
-    return "".join(" ".join(str(x).splitlines()) + "\n" for x in plain_labels(model.predict(X)))
+    return "".join(" ".join("\t".join(map(str, row)).splitlines()) + "\n" for row in rows)
+
+
+def _columns(saved: Any) -> Any:
+    """Returns the columns to read. Of a DataFrame's, only the model knows which held text."""
+    from pycollective.train._reading.columns import Kind, TableColumns
+
+    first = saved.estimator
+    if saved.columns is None:
+        return list(range(first.n_features_in_))
+    while hasattr(first, "steps"):
+        first = first.steps[0][1]
+    if type(saved.columns) is not list:
+        return saved.columns
+    if hasattr(first, "kinds_"):
+        types = [kind.replace("empty", "category") for kind in first.kinds_]
+    elif hasattr(first, "_known_features"):
+        features, types = first._known_features(), ["number"] * len(saved.columns)
+        for j in features.kinds:
+            text = any(isinstance(value, str) for value in features.categories.get(j, ()))
+            types[j] = "date" if j in features.dates else "category" if text else "number"
+    elif hasattr(first, "transform") and first is not saved.estimator:
+        return saved.columns  # another transformer, which may take anything
+    else:
+        types = ["number"] * len(saved.columns)
+    kinds = {name: Kind(one) for name, one in zip(saved.columns, types, strict=True)}
+    return TableColumns(saved.columns, kinds)
+
+
+def _read(comm: pc.Communicator, saved: Any, args: argparse.Namespace) -> tuple[Any, Any]:
+    """Returns this rank's rows as the model was fitted to them, and their ids."""
+    import pandas as pd
+
+    from pycollective._cli.train_job import read_for
+    from pycollective.train._reading.columns import TableColumns
+    from pycollective.train._reading.shard import ReadOptions
+
+    model, nameless = saved.estimator, saved.columns is None
+    options = ReadOptions(
+        args.format,
+        saved.label if args.label is None else args.label,
+        _columns(saved),
+        args.header,
+        date_format=args.date_format,
+        labelled=False,
+        identifier=args.id,
+        has_label=args.label is not None,
+        bare=saved.bare or nameless,
+    )
+    data = read_for(model, args.data, comm, options)
+    if not isinstance(data.columns, TableColumns):
+        if nameless:
+            raise ValueError(
+                f"{args.model} does not say what its columns are. Save it with columns=."
+            )
+    elif hasattr(model, "feature_names_in_") and not isinstance(data.X, pd.DataFrame):
+        return pd.DataFrame(data.X, columns=model.feature_names_in_), data.y
+    return data.X, data.y
 
 
 def _predict(comm: pc.Communicator, args: argparse.Namespace) -> None:
-    from pycollective._cli.train_job import read_for
     from pycollective.train._base.consistency import all_or_raise
-    from pycollective.train._reading.shard import ReadOptions
     from pycollective.train._storage import model_file
 
-    model, columns, label, bare = all_or_raise(comm, lambda: model_file.load(args.model))
-    if args.probability and not hasattr(model, "predict_proba"):
-        raise ValueError(f"{args.model} holds a model that gives no probabilities.")
-    label = label if args.label is None else args.label
-    options = ReadOptions(
-        args.format, label, columns, labelled=False, text_labels=True, header=args.header
-    )
-    options = options._replace(has_label=args.label is not None, bare=bare)
-    X = read_for(model, args.data, comm, options).X
-    batches = (X[start : start + BATCH_ROWS] for start in range(0, X.shape[0], BATCH_ROWS))
+    saved = all_or_raise(comm, lambda: model_file.load(args.model))
+    model = saved.estimator
+    if not hasattr(model, "predict_proba" if args.probability else "predict"):
+        lacking = "probabilities" if args.probability else "predictions"
+        raise ValueError(f"{args.model} holds a model that gives no {lacking}.")
+    X, ids = _read(comm, saved, args)
+    batches = [slice(start, start + BATCH_ROWS) for start in range(0, len(ids), BATCH_ROWS)]
     texts = comm.gather(
-        all_or_raise(comm, lambda: [_lines(model, b, args.probability) for b in batches])
+        all_or_raise(comm, lambda: [_lines(model, X[b], ids[b], args) for b in batches])
     )
     all_or_raise(comm, lambda: output.write(text for theirs in texts or () for text in theirs))

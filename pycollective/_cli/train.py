@@ -10,26 +10,36 @@ from pathlib import Path
 import pycollective as pc
 from pycollective._bootstrap import cores, launchers
 from pycollective._cli import run, train_models
-from pycollective._cli.arguments import UsageError, positive
+from pycollective._cli.arguments import UsageError, names, positive
 
 MOST_DEFAULT_RANKS = 8
 
 
 def configure_data(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", nargs="+", metavar="DATA", help="a file, a folder of parts or a glob; may be .gz")
-    add("--format", choices=["libsvm", "csv", "tsv", "ytk"], help="default: told from the content")
+    add("data", nargs="+", metavar="DATA", help="a file, a folder of parts or a glob")
+    add(
+        "--format",
+        choices=["libsvm", "csv", "tsv", "parquet", "ytk"],
+        help="default: told from the content",
+    )
     add("--header", action=argparse.BooleanOptionalAction, help="default: told from the content")
     add("--label", metavar="COLUMN", help="a table's label column: a name, or a position from 0")
+    add("--date-format", metavar="F", help="for ambiguous dates, as in %%d/%%m/%%Y")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     configure_data(parser)
     add = parser.add_argument
-    add("--columns", metavar="A,B,...", help="the feature columns to use (default: all)")
+    add("--columns", metavar="A,B,...", type=names, help="the features (default: all but ids)")
+    add("--drop", metavar="A,B,...", type=names, help="columns to leave out")
+    add("--categorical", metavar="A,B,...", type=names, help="columns to take for categories")
+    add("--hash-bits", metavar="B", type=positive, help="hash named features into 2**B columns")
+    add("--min-count", metavar="N", type=positive, default=1, help="the fewest rows of a feature")
     add("--model", choices=train_models.MODELS, help="default: logistic, if the labels are classes")
     add("-n", type=positive, help="the number of ranks (default: the usable cores, up to 8)")
     add("--test", metavar="DATA", nargs="+", help="data to measure the model on")
+    add("--validation", metavar="DATA", nargs="+", help="data that decides when the trees stop")
     add("--output", metavar="MODEL", type=Path, help="where to save the model")
     add("--checkpoint", metavar="FILE", type=Path, help="save progress here, and resume from it")
     add("--plot", metavar="FILE", type=Path, help="draw the loss curve, as PNG, SVG or PDF")
@@ -39,8 +49,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def require_extra() -> None:
-    if not all(map(importlib.util.find_spec, ("scipy", "sklearn"))):
-        raise UsageError("this needs scikit-learn: pip install scikit-learn scipy")
+    if not all(map(importlib.util.find_spec, ("scipy", "sklearn", "pandas", "pyarrow"))):
+        raise UsageError("this needs more packages: pip install scikit-learn pandas pyarrow")
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -51,7 +61,9 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError("--plot needs matplotlib: pip install matplotlib")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--plot {args.plot} must end in .png, .svg or .pdf.")
-    taken = {Path(path).resolve() for path in (*args.data, *(args.test or ()))}
+    taken = {
+        Path(path).resolve() for path in (*args.data, *(args.test or ()), *(args.validation or ()))
+    }
     for option in ("output", "checkpoint", "plot"):
         if path := getattr(args, option):
             if path.resolve() in taken:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier, is_clusterer
+from sklearn.pipeline import Pipeline, make_pipeline
 
 import pycollective as pc
 from pycollective import train
@@ -19,26 +20,41 @@ from pycollective.train._reading.shard import ReadOptions, Shard
 from pycollective.train._storage import archive, model_file
 
 
-def read_for(model: Any, paths: list[str], comm: pc.Communicator, options: ReadOptions) -> Shard:
-    """Reads data for a model. A missing value that it cannot take is named by row and column."""
+def read_paths(paths: list[str], comm: pc.Communicator, options: ReadOptions) -> Shard:
     data = read(paths[0] if len(paths) == 1 else paths, comm, options)
     if not len(data.columns):
         raise ValueError(f"{paths[0]} has no features.")
-    if isinstance(data.X, np.ndarray) and not model.__sklearn_tags__().input_tags.allow_nan:
+    return data
+
+
+def _takes_gaps(model: Any) -> bool:
+    return isinstance(model, Pipeline) or model.__sklearn_tags__().input_tags.allow_nan
+
+
+def read_for(model: Any, paths: list[str], comm: pc.Communicator, options: ReadOptions) -> Shard:
+    """Reads data for a model. A missing value that it cannot take is named by row and column."""
+    data = read_paths(paths, comm, options)
+    if isinstance(data.X, np.ndarray) and not _takes_gaps(model):
         gaps = np.argwhere(np.isnan(data.X))
         before = 0
         for rows, first in comm.allgather((len(data.X), gaps[:1].tolist())):
             for row, column in first:
                 raise ValueError(
                     f"{' '.join(paths)}: data row {before + row + 1} has no value in column "
-                    f"{data.columns[column]!r}, and this model needs one in every cell."
+                    f"{data.columns[column]!r}. This model needs one in every cell, as its "
+                    "training data had."
                 )
             before += rows
     return data
 
 
-def _measure(comm: pc.Communicator, model: Any, test: Shard) -> dict[str, Any]:
-    X, y, weight = test.X, test.y, test.weight
+def _needs_encoding(comm: pc.Communicator, estimator: Any, X: Any) -> bool:
+    """Whether a table has text, dates or gaps that the estimator cannot take. Collective."""
+    own = hasattr(X, "columns") or (isinstance(X, np.ndarray) and bool(np.isnan(X).any()))
+    return bool(comm.allreduce(own, "or")) and not _takes_gaps(estimator)
+
+
+def _measure(comm: pc.Communicator, model: Any, X: Any, y: Any, weight: Any) -> dict[str, Any]:
     score = model.score(X, y, weight)
     report: dict[str, Any] = {"test_rows": comm.allreduce(len(y))}
     if is_clusterer(model):
@@ -48,6 +64,12 @@ def _measure(comm: pc.Communicator, model: Any, test: Shard) -> dict[str, Any]:
         return {**report, "r2": score, "rmse": float(np.sqrt(error / total))}
     known = np.isin(y, model.classes_)
     report.update(accuracy=score, test_rows_of_unknown_class=comm.allreduce(int((~known).sum())))
+    if hasattr(model, "predict_proba"):
+        report["log_loss"] = None
+        if comm.allreduce(float(weight[known].sum())):
+            given = {"sample_weight": weight[known], "labels": model.classes_}
+            table = model.predict_proba(X)[known]
+            report["log_loss"] = train.log_loss(y[known], table, comm, **given)
     if len(model.classes_) == 2:
         positive, weight = y == model.classes_[1], weight * known
         both = all(comm.allreduce((weight[positive].sum(), weight[~positive].sum())))
@@ -65,21 +87,32 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
     targets = [path for path in (args.output, args.checkpoint, args.plot) if path and is_root]
     all_or_raise(comm, lambda: list(map(archive.check_writable, targets)))
 
-    columns = args.columns and [name.strip() for name in args.columns.split(",")]
-    options = ReadOptions(args.format, args.label, columns, header=args.header)
+    options = ReadOptions(args.format, args.label, args.columns or None, args.header)
+    shared = ("drop", "categorical", "date_format", "hash_bits", "min_count")
+    options = options._replace(**{name: getattr(args, name) for name in shared})
     if is_clusterer(model):
         options = all_or_raise(comm, lambda: train_columns.unlabelled(args.data, options))
-    data = read_for(model, args.data, comm, options)
+    data = read_paths(args.data, comm, options)
+    data, identifiers = train_columns.without_identifiers(comm, data, args)
+    encoder = train.TableEncoder(comm=comm) if _needs_encoding(comm, model, data.X) else None
+    whole = make_pipeline(encoder, model) if encoder else model
+
     options = options._replace(columns=data.columns, text_labels=is_text(data.y))
-    test = read_for(model, args.test, comm, options) if args.test else None
+    given = {"test": args.test, "validation": args.validation}
+    others = {name: read_for(whole, paths, comm, options) for name, paths in given.items() if paths}
     if options.labelled:
-        train_labels.check(comm, model, data, test, args)
+        train_labels.check(comm, model, data, others, args)
     report: dict[str, Any] = {"model": args.model, "ranks": comm.size}
     report.update(rows=comm.allreduce(len(data.y)), features=len(data.columns))
+    report.update(left_out=identifiers, encoded=encoder is not None)
 
+    X = encoder.fit_transform(data.X) if encoder else data.X
+    held = others.get("validation")
+    validation = (held.X, held.y, held.weight) if held else None
     resumes = args.checkpoint and args.checkpoint.exists()
     with train_report.Progress(report, model.max_iter, args.terminal_width, is_root) as progress:
-        outcome = model._fit(data.X, data.y, data.weight, Monitor(progress.show, args.checkpoint))
+        monitor = Monitor(progress.show, args.checkpoint, validation)
+        outcome = model._fit(X, data.y, data.weight, monitor)
         if not progress.curve and resumes:  # the checkpoint's run had finished
             progress.resumed(outcome.iterations)
     report.update(outcome._asdict())
@@ -88,15 +121,16 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
 
     def write() -> None:
         if args.output and is_root:
-            saved = model_file.Saved(model, data.columns, args.label, options.bare)
+            saved = model_file.Saved(whole, data.columns, args.label, options.bare)
             model_file.save(args.output, saved)
         if args.plot and is_root:
             curve = progress.curve or [(outcome.iterations, outcome.objective)]
             train_report.plot(report, curve, args.plot)
 
     all_or_raise(comm, write)
-    if test:
-        report.update(_measure(comm, model, test))
+    if test := others.get("test"):
+        X = all_or_raise(comm, lambda: encoder.transform(test.X) if encoder else test.X)
+        report.update(_measure(comm, model, X, test.y, test.weight))
     report["seconds"] = round(time.monotonic() - began, 3)
     results = train_report.as_json(report) if args.json else train_report.summary(report, args)
     all_or_raise(comm, lambda: output.write([results, "\n"] if is_root else []))

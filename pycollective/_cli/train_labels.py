@@ -10,6 +10,7 @@ from sklearn.base import is_classifier
 
 import pycollective as pc
 from pycollective.train._base.arguments import all_classes, class_numbers, is_text
+from pycollective.train._reading.columns import TableColumns
 from pycollective.train._reading.shard import Shard
 
 FEW_CLASSES = 10  # up to this many values are always taken for classes
@@ -39,7 +40,12 @@ def _are_numbered(classes: NDArray[Any]) -> bool:
 
 def _ends_in_classes(comm: pc.Communicator, data: Shard) -> bool:
     """Whether the table's last column looks like classes. Collective."""
-    last = all_classes(comm, np.unique(data.X[:, -1])[: FEW_CLASSES + 1])
+    values = data.X[:, -1] if isinstance(data.X, np.ndarray) else data.X.iloc[:, -1]
+    if values.dtype == "category":
+        return 2 <= len(values.cat.categories) <= FEW_CLASSES
+    if values.dtype.kind == "M":
+        return False
+    last = all_classes(comm, np.unique(values)[: FEW_CLASSES + 1])
     return 2 <= len(last) <= FEW_CLASSES and bool((last == np.floor(last)).all())
 
 
@@ -48,7 +54,7 @@ def _check_classes(comm: pc.Communicator, data: Shard, args: argparse.Namespace)
     if len(classes) <= FEW_CLASSES:
         return
     counts = comm.allreduce(np.bincount(class_numbers(classes, data.y), minlength=len(classes)))
-    headerless = isinstance(data.X, np.ndarray) and isinstance(data.columns[0], int)
+    headerless = isinstance(data.columns, TableColumns) and isinstance(data.columns[0], int)
     guessed = headerless and args.label is None
     last_has_classes = guessed and _ends_in_classes(comm, data)
     if text:
@@ -77,16 +83,26 @@ def _check_classes(comm: pc.Communicator, data: Shard, args: argparse.Namespace)
 
 
 def check(
-    comm: pc.Communicator, model: Any, data: Shard, test: Shard | None, args: argparse.Namespace
+    comm: pc.Communicator,
+    model: Any,
+    data: Shard,
+    others: dict[str, Shard],
+    args: argparse.Namespace,
 ) -> None:
-    """Raises ValueError on every rank if the labels do not suit the model. Collective."""
+    """Raises ValueError on every rank if the labels do not suit the model. Collective.
+
+    `others` has any test and validation data, by those names.
+    """
     text = is_text(data.y)
     if text and not is_classifier(model):
         raise ValueError(f"the labels are text, but a regression needs numbers. {NAME_LABEL}")
-    if test and not text and is_text(test.y):
-        raise ValueError("the test data's labels are text, but the training data's are numbers.")
+    for name, other in others.items():
+        if not text and is_text(other.y):
+            raise ValueError(
+                f"the {name} data's labels are text, but the training data's are numbers."
+            )
     if is_classifier(model):
-        fractions = not text and any((d.y != np.floor(d.y)).any() for d in (data, test) if d)
+        fractions = not text and any((d.y != np.floor(d.y)).any() for d in (data, *others.values()))
         if comm.allreduce(int(fractions)):
             raise ValueError(
                 f"some labels are fractions, so they are not classes. {USE_REGRESSOR} {NAME_LABEL}"

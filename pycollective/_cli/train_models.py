@@ -87,6 +87,12 @@ def parameters(args: argparse.Namespace) -> dict[str, Any]:
     for name in given:
         if name not in model.parameters.split():
             raise UsageError(f"--model {args.model} has no {OPTIONS[name][0][-1]}.")
+    if args.validation and "early_stopping" not in model.parameters:
+        raise UsageError(
+            f"--model {args.model} has no --validation, which stops trees. Use --test."
+        )
+    if args.validation and (args.early_stopping is False or args.validation_fraction is not None):
+        raise UsageError("--validation excludes --no-early-stopping and --validation-fraction.")
     if "staleness" in given and given.get("sync") != "stale":
         raise UsageError("--staleness needs --sync stale.")
     if "quantile" in given and given.get("loss") != "quantile":

@@ -13,7 +13,14 @@ from pycollective._errors import writing
 
 REDRAW_SECONDS = 0.1
 LINE_SECONDS = 10
-METRICS = {"accuracy": "accuracy", "auc": "AUC", "r2": "R²", "rmse": "RMSE", "inertia": "inertia"}
+METRICS = {
+    "accuracy": "accuracy",
+    "auc": "AUC",
+    "log_loss": "log loss",
+    "r2": "R²",
+    "rmse": "RMSE",
+    "inertia": "inertia",
+}
 
 
 def plain_labels(labels: NDArray[Any]) -> list[Any]:

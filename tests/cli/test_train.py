@@ -33,20 +33,6 @@ def iris(tmp_path):
     return tmp_path / "iris.csv"
 
 
-@pytest.fixture
-def here(capsys):
-    """Runs a command in this process, as one rank."""
-
-    def command(*words, status=0):
-        words = [*map(str, words), *["-n", "1"] * (words[0] == "train")]
-        found = main(words)
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return err if status else json.loads(out) if "--json" in words else out.splitlines()
-
-    return command
-
-
 def test_train_on_two_ranks_then_predict(iris, tmp_path, here):
     model, plot = tmp_path / "model", tmp_path / "loss.png"
     options = ["--label", "kind", "--test", iris, "--output", model, "--plot", plot, "--json"]
@@ -317,7 +303,7 @@ def test_a_bad_line_is_told_once_without_a_traceback(tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("y,a\n0,1\n1,\n", [], "data row 2 has no value in column 'a'"),
+        ("y,a\n0,1\n1,2\n", ["--validation", "data"], "logistic has no --validation"),
         ("y,a\n0.5,1\n1,2\n", [], "--model ridge"),
         ("y,a\nx,1\nz,2\n", ["--model", "ridge"], "needs numbers"),
         ("y,a\n0,1\n1,2\n", ["--alpha", "1"], "logistic has no --alpha"),

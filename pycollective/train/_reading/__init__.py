@@ -10,6 +10,7 @@ from pycollective.train._base.consistency import all_or_raise, require_same
 from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._reading import parts as files
 from pycollective.train._reading.columns import HashedColumns, TableColumns
+from pycollective.train._reading.dialect import sniff
 from pycollective.train._reading.names import Names
 from pycollective.train._reading.shard import Paths, ReadOptions, Shard
 from pycollective.train._reading.sparse import read_libsvm, read_ytk, sparse_format
@@ -161,7 +162,7 @@ def _checksum(columns: Any) -> int:
     return zlib.crc32(ascii((columns, getattr(columns, "kinds", None))).encode())
 
 
-def file_format(parts: list[files.Part], options: ReadOptions) -> str:
+def _format(parts: list[files.Part], options: ReadOptions) -> str:
     if any(part.is_parquet for part in parts):
         if options.format not in (None, "parquet"):
             raise ValueError(f"format={options.format!r}, but this is a Parquet file.")
@@ -186,6 +187,20 @@ def _reader(kind: str, options: ReadOptions) -> Callable[..., Shard]:
     return read_ytk if kind == "ytk" else read_libsvm
 
 
+def first_header(path: Paths, options: ReadOptions) -> tuple[list[str] | None, int] | None:
+    """Returns a table's header and width, or None if it is blank or in a sparse format."""
+    options, parts = _checked(options), [part for part in files.find(path) if part.size]
+    if not parts or (kind := _format(parts, options)) not in TABLES:
+        return None
+    if kind == "parquet":
+        from pycollective.train._reading.parquet import ParquetPart
+
+        header = ParquetPart(parts[0]).header
+        return header, len(header)
+    dialect = next(filter(None, (sniff(part, options) for part in parts)), None)
+    return dialect and (dialect.header, dialect.width)
+
+
 def read(path: Paths, comm: pc.Communicator, options: ReadOptions) -> Shard:
     """Does `read_shard`, with the further options that the command line needs."""
     options, parts = all_or_raise(comm, lambda: (_checked(options), files.find(path)))
@@ -196,7 +211,7 @@ def read(path: Paths, comm: pc.Communicator, options: ReadOptions) -> Shard:
     parts = [part for part in parts if part.size]
     if not parts:
         raise ValueError(f"{path} is empty.")
-    reader = all_or_raise(comm, lambda: _reader(file_format(parts, options), options))
+    reader = all_or_raise(comm, lambda: _reader(_format(parts, options), options))
     shard = reader(comm, parts, options)
     if not comm.allreduce(shard.X.shape[0]):
         raise ValueError(f"{path} has no rows.")

@@ -67,7 +67,7 @@ def matches(values: Any, pattern: str) -> Mask:
 
 
 def is_in(values: Any, words: Collection[str]) -> Mask:
-    return np.asarray(compute.is_in(values, pa.array(words, values.type)), bool)
+    return np.asarray(compute.is_in(values, pa.array(list(words), values.type)), bool)
 
 
 class TextColumn:

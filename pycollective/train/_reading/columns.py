@@ -24,8 +24,8 @@ NUMBER = Kind("number")
 class TableColumns(list[Any]):
     """The names or positions of a table's features.
 
-    `kinds` has those that are not plain numbers. `among` lists the table's features with the ones
-    that were left out, since a table without a header is matched by position.
+    `kinds` has those that are not plain numbers, and `categories` an Index for each of that kind.
+    `among` lists the features with any that were left out, to match a table by position.
     """
 
     def __init__(
@@ -42,7 +42,8 @@ class TableColumns(list[Any]):
     def without(self, names: Sequence[Any]) -> "TableColumns":
         kept = [name for name in self if name not in names]
         kinds = {name: kind for name, kind in self.kinds.items() if name not in names}
-        return TableColumns(kept, kinds, self.among or self, self.categories)
+        categories = {name: found for name, found in self.categories.items() if name in kinds}
+        return TableColumns(kept, kinds, self.among or self, categories)
 
 
 class HashedColumns(Sequence[int]):

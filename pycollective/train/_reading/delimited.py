@@ -6,6 +6,7 @@ rows give a guess at which those are. If any rank finds another, the ranks read 
 
 import bisect
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -31,14 +32,13 @@ from pycollective.train._reading.shard import ReadOptions, Shard
 from pycollective.train._reading.splits import SplitReader
 from pycollective.train._reading.table import OtherMark, given_kinds, typed
 
-BYTES_FOR_A_COLUMN = 1024  # in a block, or Arrow's cost for each column dominates
-NULLS = sorted(
-    {
-        "".join(letters)
-        for word in spellings.MISSING
-        for letters in itertools.product(*zip(word, word.upper(), strict=True))
-    }
-)
+BYTES_FOR_A_COLUMN = 1 << 13  # in a block, since Arrow takes 20 µs for each column of each block
+LARGEST_BLOCK = 1 << 25
+NULLS = {
+    "".join(letters)
+    for word in spellings.MISSING
+    for letters in itertools.product(*zip(word, word.upper(), strict=True))
+}
 File = tuple[TableDialect, Layout]
 
 
@@ -52,7 +52,7 @@ def _as_utf8(text: bytes) -> bytes:
 
 
 def _strict(text: bytes, delimiter: str) -> bytes | None:
-    """Returns the text for Arrow, if each line is a record that it splits as `split_record` does."""
+    """Returns the text for Arrow, if each line is a record that it would split as we do."""
     if delimiter == WIDE_BLANKS or b"\0" in text:
         return None
     if b'"' in text:
@@ -115,7 +115,7 @@ class _Parser:
         return used
 
     def _records(self, block: bytes, limit: int) -> tuple[list[list[bytes]], Any, int]:
-        """Returns the rows that are not blank, all of one width; their lines; and the bytes used."""
+        """Returns the rows that are not blank, at one width; their lines; and the bytes used."""
         records, lines, at = [], [], 0
         while at < min(limit, len(block)) and (found := split_record(block, at, self._delimiter)):
             cells, text = found[0], block[at : found[1]]
@@ -158,7 +158,7 @@ class _Parser:
             pyarrow.csv.ConvertOptions(
                 column_types=names,
                 include_columns=list(names),
-                null_values=NULLS,
+                null_values=list(NULLS),
                 decimal_point=self._mark,
             ),
         )
@@ -228,23 +228,23 @@ def _describe(parts: list[Part], options: ReadOptions) -> list[tuple[Part, File]
 def _guess(file: File, text: set[int], date_format: str | None) -> tuple[set[int], str]:
     """Returns the other columns whose first cells are not plain numbers, and the decimal mark."""
     dialect, layout = file
+    fields = list(itertools.zip_longest(*dialect.sample, fillvalue=""))
     samples = {
-        i: {row[field] for row in dialect.sample if field < len(row)}.difference(NULLS)
+        i: {*fields[field]} - NULLS
         for i, field in enumerate(layout.features)
-        if i not in text
+        if i not in text and field < len(fields)
     }
     point, comma = (re.compile(spellings.number(mark)).fullmatch for mark in ".,")
     commas = (cells for cells in samples.values() if "," in "".join(cells))
     mark = "," if any(all(map(comma, c)) and not all(map(point, c)) for c in commas) else "."
     plain = re.compile(spellings.plain_number(mark)).fullmatch
-    found = {i for i, cells in samples.items() if not all(map(plain, cells))}
+    different = list(set().union(*samples.values()))
+    odd = set(itertools.filterfalse(plain, different))
     if date_format:  # such as %Y%m%d, whose dates look like numbers
         from pycollective.train._reading.dates import formatted
 
-        cells = list(set().union(*samples.values()))
-        dates = set(itertools.compress(cells, ~np.isnat(formatted(cells, date_format))))
-        found |= {i for i, cells in samples.items() if cells & dates}
-    return found, mark
+        odd.update(itertools.compress(different, ~np.isnat(formatted(different, date_format))))
+    return {i for i, cells in samples.items() if cells & odd}, mark
 
 
 def read_delimited(comm: pc.Communicator, parts: list[Part], options: ReadOptions) -> Shard:
@@ -257,10 +257,10 @@ def read_delimited(comm: pc.Communicator, parts: list[Part], options: ReadOption
     guessed, mark = _guess(files[0], text, options.date_format)
     text |= guessed
     reader = SplitReader(comm, [part for part, _ in described], [d.skip for d, _ in files.values()])
-    size = max(BLOCK, BYTES_FOR_A_COLUMN * len(layout.titles))
+    size = min(max(BLOCK, BYTES_FOR_A_COLUMN * len(layout.titles)), LARGEST_BLOCK)
     semicolons = any(dialect.delimiter == ";" for dialect, _ in files.values())
     while True:
-        parser = reader.parse(lambda: _Parser(files, text, mark), _Parser.begin, size)
+        parser = reader.parse(functools.partial(_Parser, files, text, mark), _Parser.begin, size)
         found = set().union(*comm.allgather(list(parser.text)))
         if found == text:
             plain = [i for i in range(len(layout.columns)) if i not in text]

@@ -65,7 +65,9 @@ def _records(text: bytes, delimiter: str) -> list[_Record]:
         except ValueError:  # if this is a row, the parser will report it
             found = None
         raw, end = found or (split_line(line[1], delimiter), line.end())
-        if any(cells := list(map(unquoted, raw))):
+        plain = end == line.end() and line[1].isascii() and b'"' not in line[1]
+        texts = map(str.strip, map(bytes.decode, raw)) if plain else map(unquoted, raw)
+        if any(cells := list(texts)):
             records.append(_Record(cells, start, end))
         start = end
     return records

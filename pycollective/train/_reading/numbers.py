@@ -23,6 +23,8 @@ class Numbers:
         self._proofs = {mark: fits[mark] & ~fits[other] for mark, other in OTHER_MARK.items()}
         self._either = fits["."] & fits[","]
         self.count, points, commas = column.count(self.mask, *self._proofs.values())
+        counts = column.count(*map(self._doubtful, OTHER_MARK))
+        self.doubted = [mark for mark, count in zip(OTHER_MARK, counts, strict=True) if count]
         self.marks = {"."} if points else set()  # those that some cell proves to be decimal
         self.marks |= {","} if commas else set()
 
@@ -47,8 +49,7 @@ class Numbers:
         if self.marks:
             return next(iter(self.marks))
         doubtful = {mark: self._doubtful(mark) for mark in OTHER_MARK}
-        counts = column.count(*doubtful.values())
-        seen = [mark for mark, count in zip(doubtful, counts, strict=True) if count]
+        seen = self.doubted
         if not seen or (known and file_marks <= {known}):
             return known or "."
         if len(seen) > 1:

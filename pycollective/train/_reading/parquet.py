@@ -25,7 +25,7 @@ TEXT = Kind("text")  # to be inferred, as in a CSV file
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-class _File:
+class ParquetPart:
     """A Parquet file, and the columns in its folders' names, as in year=2024/part-0.parquet."""
 
     def __init__(self, part: Part) -> None:
@@ -111,7 +111,7 @@ def _text(array: Any) -> Any:
     return array.cast(pa.string()).fill_null("").dictionary_encode()
 
 
-def _kinds(files: list[_File], plans: list[Layout]) -> list[Kind]:
+def _kinds(files: list[ParquetPart], plans: list[Layout]) -> list[Kind]:
     """Returns the kind of each column. It is TEXT where the files disagree."""
     kinds = []
     for i in range(len(plans[0].columns)):
@@ -120,7 +120,7 @@ def _kinds(files: list[_File], plans: list[Layout]) -> list[Kind]:
     return kinds
 
 
-def _own_groups(comm: pc.Communicator, files: list[_File]) -> Iterator[tuple[int, int, int]]:
+def _own_groups(comm: pc.Communicator, files: list[ParquetPart]) -> Iterator[tuple[int, int, int]]:
     """Yields the file, number and first row of each row group whose middle is in this share."""
     share, before = comm.shard(sum(sum(file.groups) for file in files)), 0
     for number, file in enumerate(files):
@@ -133,7 +133,7 @@ def _own_groups(comm: pc.Communicator, files: list[_File]) -> Iterator[tuple[int
 
 
 def _read(
-    comm: pc.Communicator, files: list[_File], plans: list[Layout], text: list[int]
+    comm: pc.Communicator, files: list[ParquetPart], plans: list[Layout], text: list[int]
 ) -> RawTable:
     layout, groups = plans[0], list(_own_groups(comm, files))
     plain = sorted(set(range(len(layout.columns))).difference(text))
@@ -166,7 +166,7 @@ def _read(
 
 
 def read_parquet(comm: pc.Communicator, parts: list[Part], options: ReadOptions) -> Shard:
-    files = all_or_raise(comm, lambda: list(map(_File, parts)))
+    files = all_or_raise(comm, lambda: list(map(ParquetPart, parts)))
     plans = layouts([(file.name, file.header, len(file.header)) for file in files], options)
     stored = _kinds(files, plans)
     given = {i: kind for i, kind in enumerate(stored) if kind != TEXT}

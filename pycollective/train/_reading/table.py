@@ -94,7 +94,8 @@ class _Converter:
             return marks
         if marks - {table.mark}:
             raise OtherMark
-        fractions = any((block % 1 > 0).any() for block in table.blocks if self._numbers)
+        doubts = any(numbers.doubted and not numbers.marks for numbers in self._numbers.values())
+        fractions = doubts and any((block % 1 > 0).any() for block in table.blocks)
         return marks | ({table.mark} if self._comm.allreduce(fractions, "or") else set())
 
     def run(self, given: dict[int, Kind]) -> None:
