@@ -38,7 +38,7 @@ def _numbers_identify(comm: pc.Communicator, name: str, values: Any, rows: int) 
         return False
     if ID_NAME.search(name):
         return True
-    expected_repeats = rows * (rows - 1) / 2 / (values[-1] - values[0] + 1)
+    expected_repeats = rows * (rows - 1) / 2 / float(values[-1] - values[0] + 1)
     return len(values) == rows and expected_repeats >= CHANCE_REPEATS and not TIME_NAME.search(name)
 
 
@@ -53,5 +53,6 @@ def find(comm: pc.Communicator, X: Any, columns: TableColumns) -> list[Any]:
         else:
             values = X[:, i] if isinstance(X, np.ndarray) else X[name].to_numpy()
             identifies = kind == "number" and _numbers_identify(comm, str(name), values, rows)
-        found += [name] * identifies
+        if identifies:
+            found.append(name)
     return found if len(found) < len(columns) else []
