@@ -318,8 +318,9 @@ static void ask_members(pc_monitor *monitor) {
     pthread_mutex_unlock(&pc_lock);
 }
 
-void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited) {
+void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited, const char *text) {
     pc_fault fault = {.kind = PC_TIMEOUT, .reporter = monitor->rank, .call = call};
+    snprintf(fault.text, sizeof fault.text, "%s", text);
     if (call) ask_members(monitor);
     pthread_mutex_lock(&pc_lock);
     for (int rank = 0; rank < monitor->size && fault.rank_count < PC_FAULT_RANKS; rank++)

@@ -120,8 +120,8 @@ static inline void pc_monitor_complete(pc_monitor *monitor) {
 void pc_monitor_fail(pc_monitor *monitor, enum pc_fault_kind kind, int rank, uint64_t call, const char *text);
 /* This rank has raised an exception. */
 void pc_monitor_raise(pc_monitor *monitor, enum pc_cause cause, uint64_t call, const char *text);
-/* A wait has timed out. Finding the ranks that are late takes up to 0.5 s. */
-void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited);
+/* A wait has timed out. Finding the ranks that are late takes up to 0.5 s. `text` may say what they failed to do. */
+void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited, const char *text);
 /* Data from `rank` had another history hash. Finding the first call that differs takes up to 2 s. */
 void pc_monitor_mismatch(pc_monitor *monitor, int rank);
 

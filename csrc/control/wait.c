@@ -109,7 +109,7 @@ int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds,
     /* The matcher checks the peers of messages itself. */
     if (w->call && waited > FIRST_PROBE_SECONDS) check_peers(w, peers, peer_count, now);
     if (w->call_waited + waited > w->timeout && !pc_monitor_failed(w->monitor))
-        pc_monitor_time_out(w->monitor, w->call, peers[0]);
+        pc_monitor_time_out(w->monitor, w->call, peers[0], w->sending ? "had not received what was sent" : "");
     double idle_every = !w->idles_often ? IDLE_SECONDS : awake && !w->never_sleeps ? OFTEN_SECONDS : 0;
     if (w->idle && now >= w->next_idle + idle_every) {
         w->next_idle = now;

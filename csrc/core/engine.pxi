@@ -340,7 +340,7 @@ cdef class Engine:
 
     def time_out(self, int awaited):
         with nogil:
-            pc_monitor_time_out(self.monitor, pc_monitor_entered(self.monitor), awaited)
+            pc_monitor_time_out(self.monitor, pc_monitor_entered(self.monitor), awaited, "")
 
     def stop(self):
         """Ends this rank's waits, and tells nobody."""

@@ -174,7 +174,7 @@ cdef class MessageRequest:
         owner = self.owner  # no communicator may be freed under the wait
         if self.transfer.state == PC_IN_FLIGHT:
             self.messages.prepare(&waiter)
-            waiter.in_background = True
+            waiter.in_background, waiter.sending = True, self.transfer.sending
             if waited is None:
                 waiter.timeout = INFINITY
             else:

@@ -349,7 +349,7 @@ cdef class PointToPoint:
             request.finish()
         return request
 
-    cpdef MessageRequest isend(self, owner, x, int dest, uint64_t tag):
+    cdef MessageRequest isend(self, owner, x, int dest, uint64_t tag):
         """`owner` is the communicator, which stays open while the request is in flight."""
         cdef PackedValue packed = pack(self.engine, x, True)
         cdef MessageRequest request = self.new_request(owner, packed)

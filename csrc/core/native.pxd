@@ -68,7 +68,7 @@ cdef extern from "control/monitor.h" nogil:
     void pc_monitor_complete(pc_monitor *monitor)
     void pc_monitor_fail(pc_monitor *monitor, int kind, int rank, uint64_t call, const char *text)
     void pc_monitor_raise(pc_monitor *monitor, int cause, uint64_t call, const char *text)
-    void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited)
+    void pc_monitor_time_out(pc_monitor *monitor, uint64_t call, int awaited, const char *text)
     void pc_monitor_stop(pc_monitor *monitor)
     pc_signature *pc_monitor_record(pc_monitor *monitor, uint64_t call)
     int pc_monitor_leave(pc_monitor *monitor)

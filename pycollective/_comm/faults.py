@@ -60,7 +60,7 @@ def explain(fault: FaultRecord) -> CollectiveError:
     where = f"{_title(number, read(records[0]))}: " if number else ""
     who = name_ranks(ranks)
     if kind == Fault.TIMEOUT:
-        what = "had not arrived" if number else "had sent nothing for recv"
+        what = "had not arrived" if number else text or "had sent nothing for recv"
         return CollectiveTimeout(
             f"{where}{who} {what} when rank {reporter}'s timeout ran out.", ranks
         )

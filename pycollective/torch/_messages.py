@@ -1,6 +1,7 @@
 """Implements torch.distributed's messages with a communicator's.
 
-As in Gloo, they do not wait for collectives that are under way.
+As in Gloo, they do not wait for collectives that are under way. torch makes its `send` from
+`isend` and a wait, so both use our `send`, which never waits for the receiver.
 """
 
 import concurrent.futures
@@ -14,12 +15,6 @@ from pycollective.torch._compiler import uncompiled
 from pycollective.torch._work import Done, Submitted
 
 ANY_SOURCE = -1
-
-
-@uncompiled
-class _Sent(Submitted):
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        return _profiling.timed("send", self._tensors, super().wait)(timeout)
 
 
 @uncompiled
@@ -53,13 +48,6 @@ def send(comm: Communicator, tensor: Any, dest: int, tag: int) -> Done:
     run = _profiling.timed("send", [tensor], comm._engine.point_to_point.send)
     run(flat(tensor), *_checked(comm, "dst", dest, tag))
     return Done([tensor])
-
-
-def isend(comm: Communicator, tensor: Any, dest: int, tag: int) -> Done:
-    future = comm._engine.point_to_point.isend(
-        comm, flat(tensor), *_checked(comm, "dst", dest, tag)
-    )
-    return _Sent([tensor], future)
 
 
 def _post_receive(comm: Communicator, tensor: Any, source: int, tag: int) -> Done:

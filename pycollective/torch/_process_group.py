@@ -4,8 +4,6 @@ Its methods have the names and arguments that torch calls, from Python and from 
 renamed a method, it has both names.
 """
 
-import inspect
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -22,7 +20,6 @@ from pycollective.torch._operators import tensors_of
 from pycollective.torch._work import Done, Submitted, Tensors
 
 NAME = "pycollective"
-_BLOCKING_SEND = inspect.unwrap(dist.send).__code__
 
 
 def _op(opts: Any) -> Any:
@@ -156,12 +153,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return _operators.dispatch(operator, self, operands, options, True, start)
 
     def send(self, tensors: Tensors, dest: int, tag: int) -> Any:
-        # dist.send is a dist.isend and a wait, which must not be for the receiver.
-        caller = sys._getframe(1).f_back
-        blocking = caller is not None and caller.f_code is _BLOCKING_SEND
-        return self._post(
-            _messages.send if blocking else _messages.isend, "send", tensors, dest, tag
-        )
+        return self._post(_messages.send, "send", tensors, dest, tag)
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Any:
         return self._post(_messages.irecv, "recv_", tensors, source, tag)

@@ -33,12 +33,14 @@ def test_isend_holds_a_fast_sender_back(transport):
 
 def test_the_timeout_applies_only_while_the_program_waits():
     def rank(world):
-        for wait in (lambda one: one.result(), lambda one: concurrent.futures.wait([one])):
+        for sends in (True, False):
             comm = world.split(0)
             if world.rank == 0:
-                request = comm.irecv(1)
-                with pytest.raises(pc.CollectiveTimeout, match="rank 1 had sent nothing"):
-                    wait(request)
+                request = comm.isend(np.ones(10**5), 1, tag=1) if sends else comm.irecv(1)
+                text = "had not received what was sent" if sends else "had sent nothing"
+                if not sends:
+                    concurrent.futures.wait([request])
+                with pytest.raises(pc.CollectiveTimeout, match=f"rank 1 {text}"):
                     request.result()
             else:
                 kept = comm.irecv(0)

@@ -180,9 +180,9 @@ def messages(rank, size):
     assert [box.unique().item() for box in inbox] == [1, 2, 3]
 
     long = torch.full((1 << 20,), float(rank))
-    dist.send(long, after)  # it does not wait for the receiver, but isend does
+    dist.send(long, after)  # it does not wait for the receiver
     sent = dist.isend(long, after)
-    assert not sent.is_completed()
+    assert sent.is_completed()
     dist.barrier()
     dist.recv(box := torch.zeros(1 << 20), before)
     work = dist.irecv(gaps := torch.zeros(1 << 10, 2, 1 << 10)[:, 0])
