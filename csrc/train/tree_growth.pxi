@@ -77,10 +77,10 @@ cdef class Growth:
         cdef Sums own
         with nogil:
             own = self._rows.start_tree(&gradients[0], &hessians[0], gradient_scale, hessian_scale)
-        gradient, hessian, rows = self._comm.allreduce(np.array([own.gradient, own.hessian, own.rows]))
+        sums = self._comm.allreduce(np.array([own.gradient, own.hessian, own.rows]))
         self._gradient_scale, self._hessian_scale = gradient_scale, hessian_scale
         self._allowed, self._queue, self.tree = allowed, [], [None]
-        leaf = new_leaf(0, 0, own.rows, Sums(gradient, hessian, rows), None)
+        leaf = new_leaf(0, 0, own.rows, Sums(sums[0], sums[1], sums[2]), None)
         leaves = {0: leaf}
         if self._may_split(leaf) and self._columns.shape[0]:
             self._count(leaf)
@@ -99,8 +99,8 @@ cdef class Growth:
                 right.histogram = np.subtract(leaf.histogram, left.histogram, leaf.histogram)
                 self._find_splits(left, right)
         for leaf in leaves.values():
-            leaf.value = self._splitter.value(leaf.sums, leaf.bounds) / gradient_scale * hessian_scale
-            leaf.histogram = None
+            step = self._splitter.value(leaf.sums, leaf.bounds)
+            leaf.value, leaf.histogram = step / gradient_scale * hessian_scale, None
         return list(leaves.values())
 
     def add(self, list leaves, double rate, double[::1] scores):

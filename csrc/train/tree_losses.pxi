@@ -38,7 +38,7 @@ cdef inline Curve curve_at(Loss loss, double score, double y, double level) noex
 
 
 cdef inline double exp_of_negative(double x) noexcept nogil:
-    """Returns exp(x) for x ≤ 0, as 2ᵏ times a Taylor series of the rest. It stops at exp(-700)."""
+    """Returns exp(x) for x ≤ 0, or exp(-700) below that, as 2ᵏ times a Taylor series."""
     cdef double shifted, k, r, r2, r4, low, middle, high, power
     cdef uint64_t bits
     x = max(x, -700.0)
@@ -124,7 +124,8 @@ def differentiate(
                 i = 256 * k
                 logistic(
                     min(count - i, 256),
-                    &scores[0, i], &y[i], &weights[i], &losses[i], &gradients[0, i], &hessians[0, i],
+                    &scores[0, i], &y[i], &weights[i],
+                    &losses[i], &gradients[0, i], &hessians[0, i],
                 )
         elif loss == MULTINOMIAL:
             for i in range(count):
@@ -143,7 +144,8 @@ def differentiate(
             for i in range(count):
                 row = curve_at(loss, scores[0, i], y[i], level)
                 losses[i] = row.value * weights[i]
-                gradients[0, i], hessians[0, i] = row.gradient * weights[i], row.hessian * weights[i]
+                gradients[0, i] = row.gradient * weights[i]
+                hessians[0, i] = row.hessian * weights[i]
         most.value = largest(&losses[0], count)
         most.gradient = largest(&gradients[0, 0], outputs * count)
         most.hessian = largest(&hessians[0, 0], outputs * count)

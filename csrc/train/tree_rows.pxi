@@ -122,7 +122,7 @@ cdef class BinnedRows:
         self, Py_ssize_t start, Py_ssize_t stop, Py_ssize_t feature, const uint8_t* goes_left
     ) noexcept nogil:
         """Moves the rows whose bin `goes_left` to the front. Returns where the rest begin."""
-        cdef Py_ssize_t left = self._partition(&self._order[start], stop - start, feature, goes_left)
+        left = self._partition(&self._order[start], stop - start, feature, goes_left)
         memcpy(&self._order[start + left], &self._spare[0], (stop - start - left) * sizeof(int32_t))
         return start + left
 
@@ -193,9 +193,20 @@ cdef class SparseRows(BinnedRows):
 
     cdef void histogram(self, Py_ssize_t start, Py_ssize_t stop, Sums* sums) noexcept nogil:
         cdef Sums rest
-        cdef Py_ssize_t i, j
+        cdef Packed term
+        cdef Py_ssize_t i, j, row
+        cdef double length = <double>self._entries.shape[0] / max(self._order.shape[0], 1)
         self._total = Sums(0, 0, 0)
-        BinnedRows.histogram(self, start, stop, sums)
+        if length * min(stop - start, BATCH) > 2 * self._slots:
+            BinnedRows.histogram(self, start, stop, sums)
+        else:  # too few entries to repay a batch's passes over the slots
+            memset(sums, 0, self._slots * sizeof(Sums))
+            for i in range(start, stop):
+                row = self._order[i]
+                term = (<Packed*>&self._terms[0, 0])[row]
+                add_packed(&self._total, term)
+                for j in range(self._starts[row], self._starts[row + 1]):
+                    add_packed(sums + self._entries[j], term)
         for j in range(self._width):
             rest = self._total
             for i in range(self._offsets[j], self._offsets[j + 1]):

@@ -83,8 +83,8 @@ cdef class Splitter:
         self.smoothing, self.noise = smoothing, noise
 
     cdef inline double value(self, Sums sums, Bounds bounds) noexcept nogil:
-        cdef double best = -sums.gradient / (max(<double>sums.hessian, self.least_hessian) + self.l2)
-        return min(max(best, bounds.low), bounds.high)
+        cdef double hessian = max(<double>sums.hessian, self.least_hessian) + self.l2
+        return min(max(-sums.gradient / hessian, bounds.low), bounds.high)
 
     cdef inline double _merit(self, Sums sums) noexcept nogil:
         if self._constrained:
@@ -153,7 +153,8 @@ cdef class Splitter:
         1958). Those with little weight in this leaf stay with the longer run."""
         cdef Ranked* ranked = <Ranked*>&self._ranked[0, 0]
         cdef uint8_t* bits = <uint8_t*>(best + 1)
-        cdef double support = min(self.least_rows, <int64_t>(SUPPORT if bins <= FEW else SUPPORT_OF_MANY))
+        cdef int64_t usual = SUPPORT if bins <= FEW else SUPPORT_OF_MANY
+        cdef double support = min(self.least_rows, usual)
         cdef double least = support * self._total.hessian / self._total.rows, chance = 0
         cdef Py_ssize_t i, count = 0, begin = 0, end = 0
         cdef Sums run

@@ -1,7 +1,7 @@
 # Prediction. Tree t belongs to output t modulo the number of outputs. Trees are added in order.
 
 cdef packed struct Node:
-    double value  # a leaf's prediction, else the greatest value that goes left, or where its set starts
+    double value  # a leaf's prediction, the greatest value that goes left, or a set's start
     int32_t column  # -1 in a leaf
     int32_t left  # counted from the tree's root; the right child comes next
     uint8_t missing_left
@@ -19,7 +19,8 @@ cdef inline double leaf_value(
     while node.column >= 0:
         value = row[node.column]
         if node.set_bytes:
-            left = 0 <= value < 8 * node.set_bytes and has_bit(sets + <int64_t>node.value, <int>value)
+            left = 0 <= value < 8 * node.set_bytes
+            left = left and has_bit(sets + <int64_t>node.value, <int>value)
         else:
             left = (value <= node.value) | ((value != value) & node.missing_left)
         node = tree + node.left + 1 - left

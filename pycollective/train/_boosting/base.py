@@ -4,14 +4,14 @@ import math
 import numbers
 import warnings
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike, NDArray
-from sklearn.utils import check_array, check_random_state, check_X_y, column_or_1d
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
 
 import pycollective as pc
 from pycollective.train._base.arguments import (
@@ -19,20 +19,18 @@ from pycollective.train._base.arguments import (
     check_choice,
     check_integer,
     check_real,
-    row_weights,
-    unpadded,
 )
 from pycollective.train._base.consistency import all_or_raise, require_same
-from pycollective.train._base.estimator import Estimator, FitResult, MatrixLike, Monitor, Rows
+from pycollective.train._base.estimator import FitResult, MatrixLike, Monitor, Rows
 from pycollective.train._base.row_sampler import RowSampler, common_seed
-from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._boosting import bins, lightgbm_text
 from pycollective.train._boosting.constraints import column_kinds
-from pycollective.train._boosting.features import Features, as_pandas, checksum
+from pycollective.train._boosting.features import checksum
 from pycollective.train._boosting.fixed_point import Longs
 from pycollective.train._boosting.forest import Forest, for_walking
 from pycollective.train._boosting.grower import TreeGrower, TreeParameters
 from pycollective.train._boosting.history import History
+from pycollective.train._boosting.inputs import TreeInputs
 from pycollective.train._boosting.objective import Loss, Objective
 from pycollective.train._storage.checkpoint import Checkpoint, PathLike
 
@@ -53,25 +51,19 @@ def _check_weight_range(comm: pc.Communicator, weights: Floats, count: int) -> N
         )
 
 
-class Boosting(Estimator):
-    _missing_values = True
+class Boosting(TreeInputs):
     _private_state = ("_baseline", "_nodes", "_roots", "_sets", "_features")
-    # A model file of version 1 has neither.
-    _sets: NDArray[np.uint8] = np.empty(0, np.uint8)
-    _features = Features().dumps()
+    _sets: NDArray[np.uint8] = np.empty(0, np.uint8)  # a model file of version 1 has none
 
     learning_rate: float
     max_iter: int
     max_leaf_nodes: int | None
     max_depth: int | None
-    min_samples_leaf: int
     l2_regularization: float
     max_features: float
     max_bins: int
-    categorical_features: Any
     monotonic_cst: Any
     warm_start: bool
-    early_stopping: bool | str
     scoring: str
     validation_fraction: float | None
     n_iter_no_change: int
@@ -187,9 +179,6 @@ class Boosting(Estimator):
     def _loss(self) -> Loss:
         raise NotImplementedError
 
-    def _known_features(self) -> Features:
-        return Features.loads(str(self._features))
-
     def _forest(self, width: int) -> Forest:
         return Forest.stored(self._nodes, self._roots, self._sets, width)
 
@@ -216,62 +205,7 @@ class Boosting(Estimator):
         check_choice("early_stopping", self.early_stopping, "auto", True, False)
         check_choice("scoring", self.scoring, "loss")
         check_random_state(self.random_state)
-        given = self.categorical_features
-        if (
-            given != "from_dtype"
-            if isinstance(given, str)
-            else not isinstance(given, Collection | None)
-        ):
-            raise ValueError(
-                f"categorical_features={given!r} must be 'from_dtype', None, or a list of names, "
-                "indices or booleans."
-            )
-
-    def _check_and_solve(
-        self, X: Any, y: Any, sample_weight: ArrayLike | None, monitor: Monitor
-    ) -> FitResult:
-        comm = comm_or_serial(self.comm)
-        all_or_raise(comm, self._check_parameters)
-        table = all_or_raise(comm, lambda: as_pandas(X))
-        least = int(self.min_samples_leaf)
-        found = Features.find(comm, table, sample_weight, self.categorical_features, least)
-        self._features = all_or_raise(
-            comm, lambda: self._known_features().extended(found) if self._is_warm() else found
-        ).dumps()
-        return super()._check_and_solve(table, y, sample_weight, monitor)
-
-    def _validated(self, *data: Any, **options: Any) -> Any:
-        features, (X, *y) = self._known_features(), data
-        if not features.applies_to(X := as_pandas(X)):
-            return super()._validated(X, *y, **options)
-        validate_data(self, X, *y, skip_check_array=True, reset=options.pop("reset", True))
-        options.update(accept_sparse="csr", ensure_all_finite=False, estimator=self)
-        return (check_X_y if y else check_array)(features.matrix(X), *y, **options)
-
-    def _own_validation(self, comm: pc.Communicator, monitor: Monitor) -> Rows | None:
-        """Checks the rows that the caller gave to validate on. Collective."""
-        given = monitor.validation
-        require_same(comm, f"{type(self).__name__}.fit", {"X_val": given and "given"})
-        if given is None:
-            return None
-
-        def check() -> Rows:
-            X, y, weights = given
-            if X is None or y is None:
-                raise ValueError("To validate on rows of your own, give both X_val and y_val.")
-            if not self.early_stopping:
-                raise ValueError("X_val is for early stopping, but early_stopping is False.")
-            try:
-                X, y = self._matrix(X), column_or_1d(unpadded(y))
-                if X.shape[0] != len(y):
-                    raise ValueError(f"X has {X.shape[0]} rows, but y has {len(y)}.")
-                return Rows(
-                    X, self._check_targets(y) if len(y) else y, row_weights(weights, len(y))
-                )
-            except ValueError as error:
-                raise ValueError(f"In X_val, y_val or sample_weight_val: {error}") from None
-
-        return all_or_raise(comm, check)
+        super()._check_parameters()
 
     def _is_warm(self) -> bool:
         return bool(self.warm_start) and hasattr(self, "_nodes")

@@ -308,7 +308,8 @@ class Features:
     def _sparse_matrix(self, table: Any) -> Matrix:
         if self.dates:
             raise ValueError(f"Column {self.dates[0]} held dates in fit, so X cannot be sparse.")
-        blocks, start = [], 0
+        blocks: list[Any] = []
+        start = 0
         for j in self.categories:
             codes = self._codes(j, _column(table, j))
             blocks += table[:, start:j], scipy.sparse.csc_array(codes[:, None])
