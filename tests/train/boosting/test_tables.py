@@ -49,10 +49,12 @@ def fits(comm, cuts, checkpoint=None):
     validation = {"X_val": TABLE.assign(day=DAYS)[held], "y_val": VALUES[held] > 2}
     weighted = Classifier(**FEW, class_weight={False: 1, True: 2}, comm=comm)
     codes = scipy.sparse.csr_array(CODES[own]) if rank else CODES[own]
+    many = np.arange(30_000)[comm.shard(30_000) if comm else slice(None), None] % 6000
     models = [
         Regressor(**FEW, monotonic_cst={"price in €": 1}, early_stopping=True, comm=comm).fit(x, y),
         weighted.fit(x, y > 2, **validation, checkpoint=checkpoint),
         Regressor(**FEW, categorical_features=[0, 2], comm=comm).fit(codes, y),
+        Regressor(max_iter=2, categorical_features=[0], comm=comm).fit(many, VALUES[many[:, 0]]),
     ]
     return [*map(bits, models)]
 
