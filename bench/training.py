@@ -1,12 +1,13 @@
-"""Measures the trainers and the reader, each against scikit-learn in the same run.
+"""Measures the trainers and the reader, each against scikit-learn or Arrow in the same run.
 
-python bench/training.py [optimum] [softmax] [sgd] [read] --a9a FOLDER
+python bench/training.py [optimum] [softmax] [sgd] [read] [tables] --a9a FOLDER
 
-FOLDER holds a9a and a9a.t. Fashion-MNIST comes from Debian's dataset-fashion-mnist. The exit status
+FOLDER holds a9a, HIGGS and Adult. Fashion-MNIST comes from Debian's dataset-fashion-mnist. The exit status
 is 1 if a target is missed.
 """
 
 import argparse
+import functools
 import gzip
 import statistics
 import sys
@@ -16,6 +17,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow.csv
 from sklearn import linear_model
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 from threadpoolctl import threadpool_limits
@@ -155,8 +157,31 @@ def read(args):
             yield verdict(f"{theirs / seconds:.1f}× scikit-learn (4)", theirs / seconds >= 4)
 
 
+def tables(args):
+    """Times one rank against Arrow's CSV reader on one thread, which gives only an Arrow table."""
+    higgs = (args.a9a / "higgs.train.tsv").read_bytes().replace(b"\t", b",")
+    header, adult = gzip.decompress((args.a9a / "adult.train.csv.gz").read_bytes()).split(b"\n", 1)
+    samples = {"HIGGS": (b"", higgs, 0), "Adult": (header + b"\n", adult, "income")}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "data.csv"
+        for name, (top, rows, label) in samples.items():
+            path.write_bytes(top + rows * -(-(10**8) // len(rows)))
+            options = pyarrow.csv.ReadOptions(use_threads=False, autogenerate_column_names=not top)
+            times = []
+            for _ in range(ROUNDS):
+                theirs, table = timed(None, functools.partial(pyarrow.csv.read_csv, path, options))
+                ours, data = timed(
+                    None, functools.partial(train.read_shard, path, None, label=label)
+                )
+                assert data.X.shape == (table.num_rows, table.num_columns - 1)
+                times.append((theirs, ours))
+            theirs, ours = np.median(times, axis=0)
+            print(f"100 MB of {name}'s rows: Arrow {theirs:.2f} s, 1 rank {ours:.2f} s")
+            yield verdict(f"{ours / theirs:.2f} of Arrow's time (1.5)", ours <= 1.5 * theirs)
+
+
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (optimum, softmax, sgd, read)}
+    cases = {case.__name__: case for case in (optimum, softmax, sgd, read, tables)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)} (default: all)")
     parser.add_argument("--a9a", type=Path, default=Path(__file__).parents[2] / "shared" / "data")

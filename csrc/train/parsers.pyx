@@ -1,5 +1,6 @@
 # cython: boundscheck=False, initializedcheck=False
-"""The compiled parsers of sparse data files."""
+"""The compiled parsers of data files."""
 
 include "scanning.pxi"
 include "sparse_rows.pxi"
+include "table_rows.pxi"

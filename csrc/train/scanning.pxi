@@ -6,7 +6,7 @@ from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE, PyBy
 from libc.float cimport LDBL_MANT_DIG
 from libc.math cimport NAN, isinf
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memchr, memcmp, memcpy
 
 import numpy as np
 
@@ -66,7 +66,7 @@ cdef bint scale_exactly(uint64_t digits, int64_t power, double* out) noexcept:
     return mirror == wide or <double>mirror != mirror
 
 
-cdef inline Text scan_number(Text start, double* out) except? NULL:
+cdef inline Text scan_number(Text start, double* out, unsigned char point) except? NULL:
     """Parses a finite number. Returns its end, or NULL."""
     cdef Text p = start + (start[0] == c'-' or start[0] == c'+')
     cdef Text first = p
@@ -78,7 +78,7 @@ cdef inline Text scan_number(Text start, double* out) except? NULL:
         digits = digits * 10 + (p[0] - 48)
         p += 1
     count = p - first
-    if p[0] == c'.':
+    if p[0] == point:
         mark = p
         p += 1
         while is_digit(p[0]):
@@ -103,7 +103,7 @@ cdef inline Text scan_number(Text start, double* out) except? NULL:
     if count <= 15 and power == 0:
         out[0] = <int64_t>digits
     elif count > 19 or not scale_exactly(digits, power, out):
-        out[0] = float((<const char*>start)[:p - start])
+        out[0] = float((<const char*>start)[:p - start].replace(b",", b"."))
         if isinf(out[0]):
             return NULL
         return p
@@ -233,13 +233,17 @@ cdef class Parser:
         cdef Text start = block
         cdef Text p = start
         cdef Text end = start + len(block)
+        cdef Text after
         if p < end and not is_line_end((end - 1)[0]):
             raise AssertionError("a block must end with a line end")
         while p < end and p - start < limit:
-            p = self.row(p, end)
+            after = self.row(p, end)
+            if after == NULL:
+                break
+            p = after
             self.line += 1
         return p - start
 
-    cdef Text row(self, Text p, Text end) except NULL:
-        """Returns where the next row starts."""
+    cdef Text row(self, Text p, Text end) except? NULL:
+        """Returns where the next row starts, or NULL if this one goes on beyond the block."""
         raise NotImplementedError

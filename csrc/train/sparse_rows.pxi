@@ -77,13 +77,13 @@ cdef class LibsvmParser(SparseParser):
         """`most` is the highest index allowed. Unless `labelled`, a line may lack its label."""
         self.most, self.labelled = most, labelled
 
-    cdef Text row(self, Text p, Text end) except NULL:
+    cdef Text row(self, Text p, Text end) except? NULL:
         cdef double label = NAN
         cdef Text stop
         p = skip_blanks(p)
         if ends_word(p[0]):
             return next_line(p, end)
-        stop = scan_number(p, &label)
+        stop = scan_number(p, &label, c'.')
         if stop != NULL and ends_word(stop[0]):
             p = skip_blanks(stop)
         elif stop == NULL or stop[0] != c':':
@@ -111,7 +111,7 @@ cdef class LibsvmParser(SparseParser):
         if index > self.most:
             raise ValueError(f"the feature index {shown(start, p)} is above the limit of {self.most}")
         entry.index = index
-        p = scan_number(p + 1, &entry.value)
+        p = scan_number(p + 1, &entry.value, c'.')
         if p == NULL or not ends_word(p[0]):
             raise ValueError(f"the value in {word_at(start)} is not a finite number")
         return p
@@ -132,7 +132,7 @@ cdef int check_initial_scores(Text start) except -1:
     cdef Text p = start
     cdef double score
     while not is_line_end(p[0]):
-        p = scan_number(p, &score)
+        p = scan_number(p, &score, c'.')
         if p == NULL or not (p[0] == c',' or is_blank(p[0]) or is_line_end(p[0])):
             raise ValueError(
                 f"the fourth field, at {word_at(start)}, must be the last, and hold only numbers"
@@ -159,13 +159,13 @@ cdef class YtkParser(SparseParser):
         cdef Text text = <Text>self.vocabulary.text.data
         return f"the feature {shown(text + starts[index], text + starts[index + 1] - 1)}"
 
-    cdef Text row(self, Text p, Text end) except NULL:
+    cdef Text row(self, Text p, Text end) except? NULL:
         cdef double weight, label = NAN
         cdef Text stop
         p = skip_blanks(p)
         if ends_word(p[0]) and not is_divider(p):
             return next_line(p, end)
-        stop = scan_number(p, &weight)
+        stop = scan_number(p, &weight, c'.')
         if stop == NULL or not ends_word(stop[0]):
             raise ValueError(f"the weight {word_at(p)} is not one finite number")
         if weight < 0:
@@ -190,7 +190,7 @@ cdef class YtkParser(SparseParser):
         cdef Text p = start
         cdef Py_ssize_t count = 0, ones = 0, zeros = 0, hot = 0
         while True:
-            p = scan_number(p, out)
+            p = scan_number(p, out, c'.')
             if p == NULL or not (p[0] == c',' or ends_word(p[0])):
                 raise ValueError(f"the label {word_at(start)} is not a finite number")
             if out[0] == 1:
@@ -225,7 +225,7 @@ cdef class YtkParser(SparseParser):
             stop += 1
         if colon == start:
             raise ValueError(f"{shown(start, stop)} is not name:value")
-        p = scan_number(skip_blanks(colon + 1), &entry.value)
+        p = scan_number(skip_blanks(colon + 1), &entry.value, c'.')
         if p == NULL or skip_blanks(p) != stop:
             raise ValueError(f"the value in {shown(start, stop)} is not a finite number")
         while is_blank((colon - 1)[0]):

@@ -27,7 +27,7 @@ class RawTable(NamedTuple):
 
     layout: Layout
     plain: list[int]
-    blocks: list[Floats]  # the `plain` columns of all rows
+    numbers: Floats  # the `plain` columns of all rows
     text: dict[int, list[Any]]  # each other column, as Arrow arrays of type TEXT
     place: Callable[[int], str]  # names the file and the line of one of these rows
     mark: str = "."  # the decimal mark of the `plain` columns

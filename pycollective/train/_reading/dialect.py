@@ -5,18 +5,14 @@ import re
 from typing import NamedTuple
 
 from pycollective.train._reading import spellings
+from pycollective.train._reading._parsers import CellSplitter
+from pycollective.train._reading.names import decode
 from pycollective.train._reading.parts import Part
-from pycollective.train._reading.records import (
-    BLANKS,
-    LINE,
-    WIDE_BLANKS,
-    split_line,
-    split_record,
-    unquoted,
-)
 from pycollective.train._reading.shard import ReadOptions
 
 DELIMITERS = "\t;|,"  # in order of preference: "0,5;1,5" has as many numbers either way
+BLANKS, WIDE_BLANKS = " ", "  "  # as delimiters: any run of blanks, and a run of two or more
+LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)")
 LABEL_NAMES = ("label", "target", "class", "y")
 NUMBER = re.compile(spellings.NUMBER)
 VALUE = re.compile(f"{spellings.NUMBER}|{spellings.DATE}|{spellings.AMOUNT}|(?i:true|false)")
@@ -58,16 +54,15 @@ def _is_word(cell: str) -> bool:
 def _records(text: bytes, delimiter: str) -> list[_Record]:
     """Parses up to 50 records that are not blank."""
     records: list[_Record] = []
-    start = 0
+    start, splitter = 0, CellSplitter()
+    splitter.use(delimiter)
     while len(records) < 50 and (line := LINE.match(text, start)):
         try:
-            found = split_record(text, start, delimiter)
+            found = splitter.record(text, start)
         except ValueError:  # if this is a row, the parser will report it
             found = None
-        raw, end = found or (split_line(line[1], delimiter), line.end())
-        plain = end == line.end() and line[1].isascii() and b'"' not in line[1]
-        texts = map(str.strip, map(bytes.decode, raw)) if plain else map(unquoted, raw)
-        if any(cells := list(texts)):
+        raw, end = found or (line[0].split(delimiter.encode()), line.end())
+        if any(cells := [decode(cell).strip() for cell in raw]):
             records.append(_Record(cells, start, end))
         start = end
     return records
@@ -125,13 +120,16 @@ def _is_row(record: _Record, later: list[_Record], width: int, has_header: bool)
 
     `has_header` says that an earlier record could be the header.
     """
-    if not any(map(_is_word, record.cells)):
-        return True
     values = words = 0
     for i, cell in enumerate(record.cells[:width]):
         below = [other.cells[i] for other in later[-10:] if i < len(other.cells)]
-        values += _is_value(cell)
-        words += _is_word(cell) and sum(map(_is_value, below)) >= max(sum(map(_is_word, below)), 1)
+        if _is_word(cell):
+            words += sum(map(_is_value, below)) >= max(sum(map(_is_word, below)), 1)
+        elif _is_value(cell):  # a date or an amount may be the name of a column of numbers
+            name = not NUMBER.fullmatch(cell) and bool(below) and all(map(NUMBER.fullmatch, below))
+            values, words = values + (not name), words + name
+    if not words and not any(map(_is_word, record.cells)):
+        return True
     if values > words or NUMBER.fullmatch(record.cells[0]):
         return True
     if len(record.cells) < width or 2 * record.filled <= width:

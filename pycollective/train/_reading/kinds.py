@@ -1,5 +1,7 @@
 """Decides whether a column of text holds numbers, dates or categories."""
 
+import itertools
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -75,6 +77,14 @@ def category_kind(column: TextColumn) -> Kind:
     return Kind("category", "" if column.count(others)[0] else "whole")
 
 
+def _respelled(texts: list[str], known: list[str]) -> list[str]:
+    """Takes OSLO for the known Oslo, unless letter case tells the known categories apart."""
+    folded = {text.casefold(): text for text in known}
+    if len(folded) < len(known):
+        return texts
+    return [folded.get(text.casefold(), text) for text in texts]
+
+
 def categories(column: TextColumn, kind: Kind, known: Any) -> Any:
     """Returns a Categorical. It has the `known` categories, and then all ranks' others, sorted."""
     import pandas as pd
@@ -82,7 +92,11 @@ def categories(column: TextColumn, kind: Kind, known: Any) -> Any:
     values, missing = column.values, _missing(column, kind.spelling == "codes")
     if kind.spelling == "whole":  # pandas writes 7.0 in a column that has a gap
         values = compute.replace_substring_regex(values, "^(-?[0-9]+)[.]0+$", r"\1")
-    everyone = column.comm.allgather(values.filter(~missing).to_pylist())
+    texts = [unicodedata.normalize("NFC", text) for text in values.to_pylist()]
+    if known is not None:
+        texts = _respelled(texts, known.tolist())
+    values = pa.array(texts, pa.string())
+    everyone = column.comm.allgather(list(itertools.compress(texts, ~missing)))
     found = compute.unique(pa.chunked_array(everyone, pa.string())).sort()
     if known is not None:
         found = compute.unique(pa.chunked_array([known.tolist(), found], pa.string()))

@@ -144,7 +144,8 @@ def _read(
         i = bisect.bisect_right(starts, row) - 1
         return f"{files[groups[i][0]].name}, row {groups[i][2] + row - starts[i] + 1}"
 
-    table = RawTable(layout, plain, [], {i: [] for i in text}, place, mark="")
+    numbers = np.empty((starts[-1], len(plain)))
+    table = RawTable(layout, plain, numbers, {i: [] for i in text}, place, mark="")
     for (number, group, _), start in zip(groups, starts, strict=False):
         file, plan = files[number], plans[number]
         fields = [*plan.features, *([] if plan.label is None else [plan.label])]
@@ -155,7 +156,7 @@ def _read(
         for row, j in np.argwhere(np.isinf(block))[:1].tolist():
             cell = f"{block[row, j]} in column {layout.columns[plain[j]]!r}"
             raise ValueError(f"{place(start + row)}: {cell} is not a finite number.")
-        table.blocks.append(block)
+        numbers[start : start + len(block)] = block
         for i in text:
             try:
                 table.text[i].append(_text(arrays[i]))

@@ -95,7 +95,7 @@ class Part:
         except RuntimeError as error:  # a password, or an unknown method
             raise ValueError(f"{self.name} cannot be read: {error}. Unpack it.") from None
 
-    def _raw(self, start: int, size: int) -> Generator[bytes, None, None]:
+    def _raw(self, start: int, size: int = BLOCK) -> Generator[bytes, None, None]:
         try:
             with self._open() as file:
                 (file.read if self.compressed else file.seek)(start)
@@ -106,13 +106,13 @@ class Part:
                 raise
             raise ValueError(f"{self.name} is damaged or cut short: {error}") from None
 
-    def blocks(self, start: int, size: int = BLOCK) -> Generator[bytes, None, None]:
+    def blocks(self, start: int) -> Generator[bytes, None, None]:
         """Yields the bytes from `start` on. Offsets count UTF-8, after any byte-order mark."""
         if not self._encoding:
-            yield from self._raw(start + self._skip, size)
+            yield from self._raw(start + self._skip)
             return
         try:
-            for text in codecs.iterdecode(self._raw(0, size), self._encoding):
+            for text in codecs.iterdecode(self._raw(0), self._encoding):
                 block = text.encode()
                 if start < len(block):
                     yield block[max(start, 0) :]

@@ -10,8 +10,8 @@ SIGN, EXPONENT = "[-+−]?", "(?:[eE][-+]?[0-9]+)?"
 
 
 def plain_number(mark: str) -> str:
-    """Returns the pattern of the numbers that Arrow converts by itself."""
-    return f"[ \t]*[-+]?(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+){EXPONENT}[ \t]*"
+    """Returns the pattern of the numbers that the parser converts by itself."""
+    return f"[-+]?(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+){EXPONENT}"
 
 
 def number(mark: str) -> str:

@@ -8,23 +8,15 @@ each began where the one before it ended, and any that did not parse again.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import pycollective as pc
 from pycollective.train._base.consistency import all_or_raise
-from pycollective.train._reading.parts import BLOCK, Part
-
-END = 1 << 62
-
-
-class Parser(Protocol):
-    line: int  # the lines passed so far; after a ValueError, those before the bad one
-
-    def feed(self, block: bytes, limit: int) -> int:
-        """Parses the whole rows that start before `limit`, and returns the bytes that they take."""
-
+from pycollective.train._reading._parsers import Parser
+from pycollective.train._reading.parts import Part
 
 P = TypeVar("P", bound=Parser)
+END = 1 << 62
 
 
 @dataclass
@@ -67,11 +59,11 @@ def _row_after(part: Part, offset: int) -> int:
     return part.size
 
 
-def _parse(parser: Parser, part: Part, split: Split, size: int) -> None:
+def _parse(parser: Parser, part: Part, split: Split) -> None:
     if not split.aligned:
         split.start, split.aligned = _row_after(part, split.start), True
     at, pending, parser.line = split.start, b"", 0
-    blocks = part.blocks(at, size)
+    blocks = part.blocks(at)
     while at < split.stop:
         block = next(blocks, b"")
         pending += block
@@ -102,15 +94,10 @@ class SplitReader:
         start = next(split.start for split in self._splits if split.part == part)
         return f"{self._parts[part].name}, line {self._parts[part].line_number(start) + lines}"
 
-    def parse(
-        self,
-        make: Callable[[], P],
-        begin: Callable[[P, int], None] | None = None,
-        block: int = BLOCK,
-    ) -> P:
+    def parse(self, make: Callable[[], P], begin: Callable[[P, int], None] | None = None) -> P:
         """Returns a parser from `make` that has read this rank's rows. Collective.
 
-        begin(parser, part) is called before each split. `block` is the bytes to feed at a time.
+        begin(parser, part) is called before each split.
         """
         comm, splits = self._comm, self._splits
 
@@ -122,7 +109,7 @@ class SplitReader:
                 for split in splits:
                     if begin:
                         begin(parser, split.part)
-                    _parse(parser, self._parts[split.part], split, block)
+                    _parse(parser, self._parts[split.part], split)
             except BadLine as bad:
                 return parser, f"{self.place(*bad.args[:2])}: {bad.args[2]}."
             except ValueError as error:

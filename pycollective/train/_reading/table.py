@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pycollective as pc
-from pycollective.train._base.arguments import Floats, text_array
+from pycollective.train._base.arguments import text_array
 from pycollective.train._reading import kinds, spellings
 from pycollective.train._reading.cells import LABEL, BadCell, RawTable, TextColumn
 from pycollective.train._reading.columns import NUMBER, Kind, TableColumns
@@ -95,7 +95,7 @@ class _Converter:
         if marks - {table.mark}:
             raise OtherMark
         doubts = any(numbers.doubted and not numbers.marks for numbers in self._numbers.values())
-        fractions = doubts and any((block % 1 > 0).any() for block in table.blocks)
+        fractions = doubts and bool((table.numbers % 1 > 0).any())
         return marks | ({table.mark} if self._comm.allreduce(fractions, "or") else set())
 
     def run(self, given: dict[int, Kind]) -> None:
@@ -119,18 +119,6 @@ class _Converter:
             raise min(self._errors, key=lambda error: error.cell[:2]).explain(self._comm, table)
 
 
-def _joined(blocks: list[Floats], places: list[int], width: int) -> Floats:
-    """Copies the blocks into these columns of one array, and frees each as it goes."""
-    X, start = np.empty((sum(map(len, blocks)), width)), 0
-    where = slice(None) if len(places) == width else np.array(places, np.intp)
-    blocks.reverse()
-    while blocks:
-        block = blocks.pop()
-        X[start : start + len(block), where] = block
-        start += len(block)
-    return X
-
-
 def typed(
     comm: pc.Communicator, table: RawTable, given: dict[int, Kind], options: ReadOptions
 ) -> Shard:
@@ -140,14 +128,17 @@ def typed(
     values, names = converter.values, table.layout.columns
     y = values.pop(LABEL, None)
     found = {i: kind for i, kind in converter.kinds.items() if i != LABEL and kind != NUMBER}
-    X: Any = _joined(table.blocks, table.plain, len(names))
-    others = {i: values.pop(i) for i, kind in found.items() if kind.type != "number"}
-    for i, numbers in values.items():
-        X[:, i] = numbers
-    if others:
+    X: Any = table.numbers
+    if any(kind.type != "number" for kind in found.values()):
         import pandas as pd
 
-        X = pd.DataFrame({name: others.get(i, X[:, i]) for i, name in enumerate(names)})
-    categories = {names[i]: others[i].categories for i in others if found[i].type == "category"}
+        values.update(zip(table.plain, table.numbers.T, strict=True))
+        X = pd.DataFrame({name: values[i] for i, name in enumerate(names)})
+    elif values:
+        X = np.empty((len(X), len(names)))
+        X[:, table.plain] = table.numbers
+        for i, numbers in values.items():
+            X[:, i] = numbers
+    categories = {names[i]: values[i].categories for i in found if found[i].type == "category"}
     columns = TableColumns(names, {names[i]: found[i] for i in found}, names.among, categories)
     return Shard(X, np.full(len(X), np.nan) if y is None else y, np.ones(len(X)), columns)

@@ -210,6 +210,12 @@ def test_times_of_day(read):
     assert read(column(*cells)).X.a[-3:].tolist() == list(map(pd.Timestamp, expected))
 
 
+def test_a_category_may_be_spelled_otherwise_in_a_test_file(read):
+    columns = read("y,a\n0,Genève\n1,Gene\u0300ve\n1,Oslo\n").columns
+    test = read("y,a\n0,GENÈVE\n1,oslo\n", columns=columns)
+    assert test.X.a.tolist() == test.X.a.cat.categories.tolist() == ["Genève", "Oslo"]
+
+
 def test_a_test_file_is_read_as_the_training_file_was(read):
     text = (
         "id;y;zip;size;day;land;sum\n1;0;7;S;13/01/2024;NA;1.234,5\n2;1;8.0;2;;US;1\n3;1;7;L;;US;1"
@@ -231,6 +237,7 @@ def test_a_test_file_is_read_as_the_training_file_was(read):
         ("39, State-gov, <=50K\n50, Private, >50K\n", {"label": -1}, [0, 1], "<=50K"),
         ('"kind" "a"\n"1" "p" 2\n"2" "e" 3\n', {"label": "kind"}, ["a"], "p"),
         ("u,v,w\nr1,5,2,3\nr2,6,2,3\n", {"label": 1}, ["v", "w"], 5),
+        ("10%,2024-01-31\n1,2\n3,4\n", {"label": 0}, ["2024-01-31"], 1),
         ("  1   2.5  3\n 10  -4.0  5\n", {}, [1, 2], 1),
         ("# y a b\n1 2 3\n0 4 5\n", {}, ["a", "b"], 1),
         ("y a b\n1 2,5 3\n0 4,5 5\n", {}, ["a", "b"], 1),
