@@ -64,7 +64,7 @@ cdef class CellSplitter(Parser):
             return NULL
         cell.stop = p
         p = self.skip_padding(p + 1)
-        delimited = p > cell.stop + 1 if self.delimiter == c' ' else p[0] == self.delimiter
+        delimited = p > cell.stop + 1 + self.wide if self.delimiter == c' ' else p[0] == self.delimiter
         if not delimited and not is_line_end(p[0]):
             raise ValueError(f"text follows the quotes around {shown(cell.start, cell.stop)}")
         return p

@@ -82,8 +82,7 @@ def test_sgd_resumes_on_its_path(iris, tmp_path, here):
 def test_sgd_with_a_parameter_server(iris, tmp_path, here, sync):
     words = ["--label", "kind", "--model", "sgd", "--output", tmp_path / "model", "--json"]
     assert here("train", iris, *words, "--sync", *sync, "--test", iris)["accuracy"] > 0.6
-    with np.load(tmp_path / "model") as members:
-        parameters = json.loads(str(members["header"]))["parameters"]
+    parameters = train.load(tmp_path / "model").get_params()
     assert [parameters["sync"], "--staleness", parameters["staleness"]][: len(sync)] == sync
     assert len(here("predict", tmp_path / "model", iris)) == 150
 

@@ -123,13 +123,13 @@ def _layout(header: list[str] | None, width: int, options: ReadOptions) -> Layou
         places, label = _match(header, width, options)
     columns, categorical = known, set()
     if columns is None:  # else they have been through these options, and the file may lack some
-        dropped = {field(titles, name, "drop") for name in options.drop}
+        dropped = {titles[field(titles, name, "drop")] for name in options.drop}
         fields = {field(titles, name, "categorical") for name in options.categorical}
-        if label in dropped:
-            raise ValueError(f"drop names the label, {titles[label or 0]!r}.")
+        if label is not None and titles[label] in dropped:
+            raise ValueError(f"drop names the label, {titles[label]!r}.")
         columns = TableColumns(places)
         if dropped:
-            columns = columns.without([name for name in places if places[name] in dropped])
+            columns = columns.without([name for name in places if titles[places[name]] in dropped])
         categorical = {i for i, name in enumerate(columns) if places[name] in fields}
     if not options.labelled:
         label = None if options.identifier is None else field(titles, options.identifier, "--id")

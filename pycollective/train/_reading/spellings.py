@@ -26,6 +26,7 @@ NUMBER = f"(?:{number('.')}|{number(',')})"
 
 _CURRENCY = "(?:[A-Z]{0,2}[$¢£¥€₹₩₽₺₪₫฿]|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|INR|Rs[.]?|kr[.]?)"
 _UNIT = "(?:[%‰]|°[CF]?|[km]?g|[kcm]?m|m?s|min|h|ml|lbs?|[kKMG]B)"
+_DECIMAL = f"{SIGN}[0-9]+(?:[.,][0-9]+)+"
 _GAP = "[ \u00a0\u202f]"
 # A number with something that has to be removed first: $12, 12 kg, 12%, (12), 12- or '12.
 AMOUNT = "|".join(
@@ -33,6 +34,7 @@ AMOUNT = "|".join(
         rf"\(?{SIGN}{_CURRENCY}{_GAP}*\(?{NUMBER}[kKMB]?\)?",
         rf"\(?{NUMBER}{_GAP}?(?:{_CURRENCY}|{_UNIT})\)?",
         f"{NUMBER}{_GAP}[^0-9 ]{{1,3}}",
+        f"{_DECIMAL}{_GAP}?[A-Za-z/]+|[A-Z]{{3}}{_GAP}{_DECIMAL}",
         rf"\({NUMBER}\)|{NUMBER}-|'{NUMBER}",
         f"{SIGN}(?i:inf|infinity)",
     ]
