@@ -22,7 +22,9 @@ TASTES = np.random.default_rng(0).normal(size=(COLUMNS, 3))
 def read(count, seed):
     """Simulates a log of a user, an item and an hour in each row, one-hot encoded."""
     random = np.random.default_rng(seed)
-    columns = random.integers([0, USERS, USERS + ITEMS], [USERS, USERS + ITEMS, COLUMNS], (count, 3))
+    columns = random.integers(
+        [0, USERS, USERS + ITEMS], [USERS, USERS + ITEMS, COLUMNS], (count, 3)
+    )
     user, item, hour = TASTES[columns.T]
     odds = (user * item).sum(axis=1) + hour[:, 0] / 2 - 1
     entries = np.ones(columns.size), columns.ravel(), np.arange(0, columns.size + 1, 3)

@@ -32,9 +32,11 @@ from pycollective.train._storage.checkpoint import Checkpoint, State
 # Stages are used if a cell is over FAR times its column's scale from the centre. Each stage lets
 # outliers lie STAGE times as far out as the one before.
 FAR, STAGE = 1000, 30
-# A log loss's typical second derivative, and the least share of the rows that a column is taken to
-# have. Without that floor, text under a weak penalty took twice the iterations.
-LOG_CURVATURE, RAREST = 0.15, 1e-3
+LOG_CURVATURE = 0.15  # a log loss's typical second derivative
+# Where classes nearly separate, that falls until the penalty rules the rare columns. So a column is
+# taken to fill at least RAREST of the rows, and at least FEW / columns of them. Without the first,
+# text under a weak penalty took twice the iterations; without the second, raw digits took thrice.
+RAREST, FEW = 1e-3, 10
 # tol="auto" is AUTO_TOL. If rows times columns in use exceed LARGE, so that digits are dear, it is
 # also enough that the last quarter of the iterations gained under LEAST_GAIN of the objective. Such
 # a lull can also come before the solver finds large weights on columns that nearly cancel. So it
@@ -93,7 +95,8 @@ class _Fit:
         """Returns the centres and scales of the solver's variables."""
         centres = columns.means * self._intercept
         curvature = 2 if isinstance(self._loss, Squares) else LOG_CURVATURE
-        squares = columns.scales(centres) ** 2 * (columns.shares + RAREST)
+        least = min(max(RAREST, FEW / len(centres)), 1)
+        squares = columns.scales(centres) ** 2 * (least + (1 - least) * columns.shares)
         return centres, np.sqrt(squares + self._l2 / curvature / self._total)
 
     def gradient_weighted_columns(self) -> Columns:
