@@ -40,7 +40,7 @@ def _are_numbered(classes: NDArray[Any]) -> bool:
 
 def _ends_in_classes(comm: pc.Communicator, data: Shard) -> bool:
     """Whether the table's last column looks like classes. Collective."""
-    values = data.X[:, -1] if isinstance(data.X, np.ndarray) else data.X.iloc[:, -1]
+    values: Any = data.X[:, -1] if isinstance(data.X, np.ndarray) else data.X.iloc[:, -1]
     if values.dtype == "category":
         return 2 <= len(values.cat.categories) <= FEW_CLASSES
     if values.dtype.kind == "M":

@@ -196,7 +196,7 @@ def sniff(part: Part, options: ReadOptions) -> TableDialect | None:
         *options.categorical,
     ]
     expected += options.columns if isinstance(options.columns, list) else []
-    names = {name.strip().casefold() for name in expected if name and _is_word(str(name))}
+    names = {str(name).strip().casefold() for name in expected if name and _is_word(str(name))}
     delimiter, records = (
         ("\t", _records(text, "\t")) if options.format == "tsv" else _delimited(text, names)
     )

@@ -28,9 +28,13 @@ class Numbers:
         self.marks = {"."} if points else set()  # those that some cell proves to be decimal
         self.marks |= {","} if commas else set()
 
+    def _having(self, mark: str, mask: Mask) -> Mask:
+        found: Mask = mask & np.asarray(compute.match_substring(self.column.values, mark), bool)
+        return found
+
     def _doubtful(self, mark: str) -> Mask:
         """The cells such as 1,234, in which this mark could be of either kind."""
-        return self._either & np.asarray(compute.match_substring(self.column.values, mark), bool)
+        return self._having(mark, self._either)
 
     def _are_thousands(self, mark: str, file_marks: set[str]) -> bool:
         """Whether a column such as 987 and 1,230 has whole numbers.
@@ -80,7 +84,7 @@ class Numbers:
         values[self.mask] = text.cast(pa.float64())
         column.refuse(np.isinf(values), "is not a finite number.")
         doubtful = self._doubtful(other)
-        separated = self.mask & np.asarray(compute.match_substring(column.values, other), bool)
+        separated = self._having(other, self.mask)
         doubts, large, separators = column.count(
             doubtful, ~doubtful & (abs(values) >= SMALL), separated
         )
