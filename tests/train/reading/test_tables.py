@@ -94,6 +94,7 @@ BAD = {
     r"line 2: '\$1231.89' in column 'a' is not": column("$1231.89", "$5"),
     "line 2: '12 %' in column 'a' is not": column("12 %", "3,5 %"),
     "line 2: '1.231,89 €' in column 'a' is not": column("1.231,89 €"),
+    "line 2: '1.5kWh' in column 'a' is not": column("1.5kWh"),
     "line 61: 'inf' in column 'a' is not": column(1, "inf"),
     "line 61: '1e999' in column 'a' is not": column(1, "1e999"),
     "line 61: '1,23,4' in column 'a' is not": column("1,231.89", "1,23,4"),
@@ -210,6 +211,12 @@ def test_times_of_day(read):
     assert read(column(*cells)).X.a[-3:].tolist() == list(map(pd.Timestamp, expected))
 
 
+def test_a_category_may_be_spelled_otherwise_in_a_test_file(read):
+    columns = read("y,a\n0,Genève\n1,Gene\u0300ve\n1,Oslo\n").columns
+    test = read("y,a\n0,GENÈVE\n1,oslo\n", columns=columns)
+    assert test.X.a.tolist() == test.X.a.cat.categories.tolist() == ["Genève", "Oslo"]
+
+
 def test_a_test_file_is_read_as_the_training_file_was(read):
     text = (
         "id;y;zip;size;day;land;sum\n1;0;7;S;13/01/2024;NA;1.234,5\n2;1;8.0;2;;US;1\n3;1;7;L;;US;1"
@@ -230,7 +237,10 @@ def test_a_test_file_is_read_as_the_training_file_was(read):
         ("kind,city,age\np,Oslo,\ne,Rome,3\np,Bern,4\n", {"label": 0}, ["city", "age"], "p"),
         ("39, State-gov, <=50K\n50, Private, >50K\n", {"label": -1}, [0, 1], "<=50K"),
         ('"kind" "a"\n"1" "p" 2\n"2" "e" 3\n', {"label": "kind"}, ["a"], "p"),
+        ('"V1" "V2"\n"1" 0 2.5\n"2" 1 3.5\n', {"label": "V1"}, ["V2"], 0),
+        ("y,a,b,a\n1,2,3,4\n", {"drop": ["a"]}, ["b"], 1),
         ("u,v,w\nr1,5,2,3\nr2,6,2,3\n", {"label": 1}, ["v", "w"], 5),
+        ("10%,2024-01-31\n1,2\n3,4\n", {"label": 0}, ["2024-01-31"], 1),
         ("  1   2.5  3\n 10  -4.0  5\n", {}, [1, 2], 1),
         ("# y a b\n1 2 3\n0 4 5\n", {}, ["a", "b"], 1),
         ("y a b\n1 2,5 3\n0 4,5 5\n", {}, ["a", "b"], 1),
