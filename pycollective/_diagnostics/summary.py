@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 HEAD = b'{"traceEvents":[\n'
 SHORTEST_FOLLOWED_US = 100  # a shorter wait is not followed beyond the rank that was late
+MOST_FOLLOWED = 64  # of that rank's own waits, the latest
 
 
 class TraceError(ValueError):
@@ -61,11 +62,27 @@ class _Totals:
         }
 
 
-class _Span(NamedTuple):
-    """A time in which a rank waited for another, in µs."""
+class _Call(NamedTuple):
+    """A call in which a rank waited. Times are in µs."""
+
+    rank: int
+    thread: int
+    previous: float  # when its last call on this communicator ended
+    start: float
+    end: float
+    waited: float
+    communicator: int
+    number: int | None  # of a collective
+    peer: int | None  # of a message
+    failed: bool
+
+
+class _Delay(NamedTuple):
+    """A rank waited for `culprit` from `start` to `end`. The two were last in step at `since`."""
 
     start: float
     end: float
+    since: float
     culprit: int
 
 
@@ -75,54 +92,60 @@ class _Delays:
     def __init__(self) -> None:
         self.members: dict[int, dict[int, int]] = defaultdict(dict)  # by communicator and rank
         self._arrivals: dict[tuple[int, int], list[tuple[float, int]]] = defaultdict(list)
-        self._waits: list[tuple[Any, ...]] = []
+        self._calls: list[_Call] = []
+        self._ends: dict[tuple[int, int], float] = {}  # by rank and communicator
         self._main_thread: dict[int, int] = {}
 
     def add(self, event: dict[str, Any], waited: float) -> None:
         args, rank, thread, start = event["args"], event["pid"], event["tid"], event["ts"]
+        comm, end = args["comm"], start + event["dur"]
         self._main_thread[rank] = min(self._main_thread.get(rank, thread), thread)
+        previous, self._ends[rank, comm] = min(self._ends.get((rank, comm), 0), start), end
         if "call" in args:
-            self._arrivals[args["comm"], args["call"]].append((start, rank))
+            self._arrivals[comm, args["call"]].append((start, rank))
         if waited:
-            other = args["comm"], args.get("call"), args.get("peer"), "error" in args
-            self._waits.append((rank, thread, start, start + event["dur"], waited, *other))
+            what = comm, args.get("call"), args.get("peer"), "error" in args
+            self._calls.append(_Call(rank, thread, previous, start, end, waited, *what))
 
-    def _span(
-        self, start: float, end: float, waited: float, comm: int, call: Any, peer: Any, failed: bool
-    ) -> _Span | None:
+    def _delay(self, call: _Call) -> _Delay | None:
         """A collective waits for the last rank that arrives before it ends, or that never does."""
-        if call is None:
-            culprit = self.members[comm].get(peer)
-            return None if culprit is None else _Span(start, start + waited, culprit)
-        arrivals = self._arrivals[comm, call]
-        if failed and (absent := {*self.members[comm].values()} - {one for _, one in arrivals}):
-            return _Span(start, start + waited, min(absent))
-        arrived, culprit = max(arrival for arrival in arrivals if arrival[0] <= end)
-        return _Span(max(start, arrived - waited), arrived, culprit) if arrived > start else None
+        members, end = self.members[call.communicator], call.start + call.waited
+        if call.number is None:
+            known = call.peer is not None and call.peer in members
+            return (
+                _Delay(call.start, end, call.previous, members[call.peer or 0]) if known else None
+            )
+        arrivals = self._arrivals[call.communicator, call.number]
+        if call.failed and (absent := {*members.values()} - {rank for _, rank in arrivals}):
+            return _Delay(call.start, end, call.previous, min(absent))
+        arrived, culprit = max(arrival for arrival in arrivals if arrival[0] <= call.end)
+        start = max(call.start, arrived - call.waited)
+        return _Delay(start, arrived, call.previous, culprit) if arrived > start else None
 
     def caused(self) -> dict[int, float]:
-        """A rank that was late because it waited itself passes the blame on."""
-        pending: list[tuple[tuple[int, ...], _Span]] = []  # with the ranks that it holds up
-        by_rank: dict[int, list[_Span]] = defaultdict(list)
-        for rank, thread, *wait in self._waits:
-            if (span := self._span(*wait)) and span.culprit != rank:
-                pending.append(((rank,), span))
-                if thread == self._main_thread[rank]:
-                    by_rank[rank].append(span)
+        """A rank passes on as much of the blame as it has waited itself, since it was in step."""
+        pending: list[tuple[tuple[int, ...], float, _Delay]] = []  # the ranks held up, and the µs
+        by_rank: dict[int, list[_Delay]] = defaultdict(list)
+        for call in self._calls:
+            if (delay := self._delay(call)) and delay.culprit != call.rank:
+                pending.append(((call.rank,), delay.end - delay.start, delay))
+                if call.thread == self._main_thread[call.rank]:
+                    by_rank[call.rank].append(delay)
         for own in by_rank.values():
             own.sort()
         caused: dict[int, float] = defaultdict(float)
         while pending:
-            chain, (start, end, culprit) = pending.pop()
-            left, own = end - start, by_rank[culprit]
-            if left >= SHORTEST_FOLLOWED_US:
-                first = bisect.bisect(own, start, key=lambda span: span.end)
-                for span in own[first : bisect.bisect(own, end, key=lambda span: span.start)]:
-                    if span.culprit not in chain:
-                        part = _Span(max(start, span.start), min(end, span.end), span.culprit)
-                        pending.append(((*chain, culprit), part))
-                        left -= part.end - part.start
-            caused[culprit] += max(left, 0)
+            chain, left, (_, end, since, culprit) = pending.pop()
+            own = by_rank[culprit]
+            last = bisect.bisect(own, end, key=lambda delay: delay.start)
+            for earlier in reversed(own[max(last - MOST_FOLLOWED, 0) : last]):
+                if left < SHORTEST_FOLLOWED_US or earlier.end <= since:
+                    break
+                if earlier.culprit not in chain:
+                    part = min(left, min(earlier.end, end) - max(earlier.start, since))
+                    pending.append(((*chain, culprit), part, earlier))
+                    left -= part
+            caused[culprit] += left
         return caused
 
 
