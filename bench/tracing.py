@@ -2,10 +2,11 @@
 
     python bench/tracing.py
 
-Two ranks hold a traced communicator and a plain one, and time them in turn. The times include
-writing the file. The script rewrites a table of docs/debugging.md, and docs/trace.png.
+Two ranks join a plain job and a traced one in turn. The script rewrites a table of
+docs/debugging.md, and docs/trace.png.
 """
 
+import itertools
 import json
 import os
 import socket
@@ -20,39 +21,37 @@ from report import DOCS, Targets, figure, publish, table
 
 import pycollective as pc
 
-CALLS, ROUNDS = 20_000, 9
+# The calls in a row, and the rounds. The events of a burst fit in memory, and are written after it.
+LOOPS = {"a burst": (20_000, 9), "sustained": (400_000, 3)}
 
 
-def allreduce(comm, x):
-    for _ in range(CALLS):
+def allreduce(comm, x, calls):
+    for _ in range(calls):
         comm.allreduce(x, out=x)
 
 
-def broadcast(comm, x):
-    for _ in range(CALLS):
-        comm.broadcast(x, out=x)
-
-
-def sendrecv(comm, x):
+def sendrecv(comm, x, calls):
     other, y = 1 - comm.rank, x.copy()
-    for _ in range(CALLS):
+    for _ in range(calls):
         comm.sendrecv(x, other, other, out=y)
 
 
-CASES = allreduce, broadcast, sendrecv
-
-
-def measure(plain, folder, port):
-    """The µs of each case's call, by round, plain and traced."""
-    os.environ["PYCOLLECTIVE_TRACE"] = f"{folder}/cost.json"
-    times = np.empty((len(CASES), ROUNDS, 2))
-    with pc.connect(f"127.0.0.1:{port}", 2, plain.rank, "bench") as traced:
-        for case, turn, side in np.ndindex(times.shape):
-            plain.barrier()
+def measure(world, case, loop, path):
+    """The µs of a call, by round, plain and traced. A sustained loop's include all the writing."""
+    calls, rounds = LOOPS[loop]
+    times = np.empty((rounds, 2))
+    for turn, traced in np.ndindex(times.shape):
+        os.environ["PYCOLLECTIVE_TRACE"] = path * traced
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        with pc.connect(f"127.0.0.1:{world.broadcast(port)}", 2, world.rank, "bench") as comm:
+            case(comm, np.zeros(1), 100)
             start = time.perf_counter()
-            CASES[case]((plain, traced)[side], np.zeros(1))
-            times[case, turn, side] = (time.perf_counter() - start) / CALLS * 1e6
-    return times
+            case(comm, np.zeros(1), calls)
+            end = time.perf_counter()
+        world.barrier()
+        times[turn, traced] = ((end if loop == "a burst" else time.perf_counter()) - start) / calls
+    return times * 1e6
 
 
 def uneven_steps(comm):
@@ -91,13 +90,12 @@ def draw(path):
 
 if __name__ == "__main__":
     targets, rows = Targets(), []
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
-        for case, times in zip(CASES, pc.run(measure, 2, (folder, port))[0], strict=True):
-            added = np.median(times[:, 1] - times[:, 0])
-            targets.at_most(f"µs that tracing adds to {case.__name__}", added, 1)
-            rows.append([f"`{case.__name__}`", *map(figure, [*np.median(times, 0), added])])
+        for case, loop in itertools.product((allreduce, sendrecv), LOOPS):
+            times = pc.run(measure, 2, (case, loop, f"{folder}/cost.json"))[0]
+            name, added = f"`{case.__name__}`, {loop}", np.median(times[:, 1] - times[:, 0])
+            targets.at_most(f"µs that tracing adds to {name}", added, 1)
+            rows.append([name, *map(figure, [*np.median(times, 0), added])])
         os.environ["PYCOLLECTIVE_TRACE"] = f"{folder}/steps.json"
         pc.run(uneven_steps, 4)
         draw(Path(folder, "steps.json"))

@@ -17,6 +17,7 @@
 #define HEAD "{\"traceEvents\":[\n{\"ph\":\"M\",\"name\":\"pycollective\",\"pid\":0,\"args\":{\"version\":1}}"
 #define TAIL "\n]}\n"
 enum { BUFFER_BYTES = 256 << 10, EVENT_BYTES = 4096, TAIL_BYTES = sizeof TAIL - 1, FLUSH_MILLISECONDS = 20 };
+enum { QUEUED_EVENTS = 1 << 17, BURST_EVENTS = 1000 /* between two flushes */ };
 
 /* Whole events, each of which starts with a comma and a new line. It travels as its size and then its text. */
 typedef struct {
@@ -28,13 +29,15 @@ struct pc_trace {
     pc_trace_setup setup;
     unsigned forks;
     _Atomic bool finishing, finished;
-    pthread_mutex_t adding; /* guards `filling` */
-    chunk *filling;
+    pthread_mutex_t adding; /* guards these three; to change `first` takes `flushing` too */
+    size_t first, count;    /* of the events in `queue` */
+    size_t added;           /* since the thread last wrote gently */
     pthread_mutex_t flushing; /* guards these two, and the descriptors of `setup` */
-    chunk *spare;
+    chunk outgoing;
     double flushed;
-    chunk chunks[3]; /* the last is for what the sources send */
-    double *heard;   /* from each source */
+    chunk incoming; /* from a source */
+    pc_event queue[QUEUED_EVENTS];
+    double *heard; /* from each source */
     struct pollfd sources[];
 };
 
@@ -119,47 +122,6 @@ static void deliver(pc_trace *trace, chunk *events) {
     append(setup->file, setup->path, events);
 }
 
-void pc_trace_flush(pc_trace *trace) {
-    if (trace->forks != forks) return;
-    pthread_mutex_lock(&trace->flushing);
-    pthread_mutex_lock(&trace->adding);
-    chunk *events = trace->filling;
-    trace->filling = trace->spare;
-    pthread_mutex_unlock(&trace->adding);
-    deliver(trace, events);
-    events->size = 0;
-    trace->spare = events;
-    pthread_mutex_unlock(&trace->flushing);
-}
-
-/* Appends a chunk from each source that has one. Returns how many sources are left. */
-static int collect(pc_trace *trace) {
-    chunk *events = &trace->chunks[2];
-    int left = 0;
-    poll(trace->sources, (nfds_t)trace->setup.source_count, FLUSH_MILLISECONDS);
-    double now = pc_now();
-    for (int i = 0; i < trace->setup.source_count; i++) {
-        struct pollfd *source = &trace->sources[i];
-        if (source->fd < 0) continue;
-        if (source->revents && transfer(source->fd, &events->size, sizeof events->size, false) &&
-            events->size <= BUFFER_BYTES && transfer(source->fd, events->text, events->size, false)) {
-            append(trace->setup.file, trace->setup.path, events);
-            trace->heard[i] = now;
-        } else if (source->revents || now > trace->heard[i] + trace->setup.timeout) {
-            hang_up(&source->fd);
-        }
-        left += source->fd >= 0;
-    }
-    return left;
-}
-
-static void *serve(void *argument) {
-    pc_trace *trace = argument;
-    while (collect(trace) || !trace->finishing) pc_trace_flush(trace);
-    trace->finished = true;
-    return NULL;
-}
-
 /* Events, formatted by hand: snprintf would take longer than a short call does. */
 
 static char *put(char *at, const char *text) { return stpcpy(at, text); }
@@ -187,41 +149,17 @@ static inline char *put_microseconds(char *at, double seconds) {
     return at + 4;
 }
 
-int pc_trace_thread(void) {
-    static _Atomic int threads;
-    static _Thread_local int number;
-    return number ? number : (number = ++threads);
-}
-
-static char *begin_event(pc_trace *trace) {
-    pthread_mutex_lock(&trace->adding);
-    if (trace->filling->size + EVENT_BYTES <= BUFFER_BYTES)
-        return put(trace->filling->text + trace->filling->size, ",\n");
-    pthread_mutex_unlock(&trace->adding);
-    return NULL;
-}
-
-static bool end_event(pc_trace *trace, const char *end) {
-    trace->filling->size = (size_t)(end - trace->filling->text);
-    pthread_mutex_unlock(&trace->adding);
-    return true;
-}
-
-bool pc_trace_add_json(pc_trace *trace, const char *object) {
-    if (trace->forks != forks) return true;
-    char *at = begin_event(trace);
-    return at && end_event(trace, put(at, object));
-}
-
-bool pc_trace_add(pc_trace *trace, const pc_event *event) {
-    if (trace->forks != forks) return true;
-    char *at = begin_event(trace);
-    if (!at) return false;
+static char *put_event(char *at, const pc_trace_setup *setup, const pc_event *event) {
+    if (!event->name) {
+        at = put(put(at, ",\n"), event->where);
+        free((char *)event->where);
+        return at;
+    }
     double duration = event->end - event->start;
-    at = put(put(at, "{\"ph\":\"X\",\"name\":\""), event->name);
-    at = put_integer(put(at, "\",\"pid\":"), (uint64_t)trace->setup.rank);
-    at = put_integer(put(at, ",\"tid\":"), (uint64_t)(event->thread ? event->thread : pc_trace_thread()));
-    at = put_microseconds(put(at, ",\"ts\":"), event->start + trace->setup.offset);
+    at = put(put(at, ",\n{\"ph\":\"X\",\"name\":\""), event->name);
+    at = put_integer(put(at, "\",\"pid\":"), (uint64_t)setup->rank);
+    at = put_integer(put(at, ",\"tid\":"), (uint64_t)event->thread);
+    at = put_microseconds(put(at, ",\"ts\":"), event->start + setup->offset);
     at = put_microseconds(put(at, ",\"dur\":"), duration);
     at = put(put(at, ",\"args\":{\"where\":\""), event->where);
     at = put(put(at, "\",\"algorithm\":\""), event->algorithm);
@@ -231,7 +169,90 @@ bool pc_trace_add(pc_trace *trace, const pc_event *event) {
     at = put_integer(put(at, ",\"comm\":"), event->communicator);
     if (event->call) at = put_integer(put(at, ",\"call\":"), event->call);
     if (event->peer >= 0) at = put_integer(put(at, ",\"peer\":"), (uint64_t)event->peer);
-    return end_event(trace, put(at, "}}"));
+    return put(at, "}}");
+}
+
+/* Writes the oldest events: all of them, unless `gently` and the program is in a burst of calls. */
+static void write_events(pc_trace *trace, bool gently) {
+    chunk *text = &trace->outgoing;
+    pthread_mutex_lock(&trace->flushing);
+    pthread_mutex_lock(&trace->adding);
+    size_t count = gently && trace->added > BURST_EVENTS ? pc_min(trace->count, BURST_EVENTS) : trace->count;
+    if (gently) trace->added = 0;
+    pthread_mutex_unlock(&trace->adding);
+    char *at = text->text;
+    for (size_t i = 0; i < count; i++) {
+        at = put_event(at, &trace->setup, &trace->queue[(trace->first + i) % QUEUED_EVENTS]);
+        if (at + EVENT_BYTES <= text->text + BUFFER_BYTES) continue;
+        text->size = (size_t)(at - text->text);
+        deliver(trace, text);
+        at = text->text;
+    }
+    text->size = (size_t)(at - text->text);
+    deliver(trace, text);
+    pthread_mutex_lock(&trace->adding);
+    trace->count -= count;
+    trace->first = trace->count ? (trace->first + count) % QUEUED_EVENTS : 0; /* so that few pages are touched */
+    pthread_mutex_unlock(&trace->adding);
+    pthread_mutex_unlock(&trace->flushing);
+}
+
+void pc_trace_flush(pc_trace *trace) {
+    if (trace->forks == forks) write_events(trace, false);
+}
+
+/* Appends a chunk from each source that has one. Returns how many sources are left. */
+static int collect(pc_trace *trace) {
+    chunk *events = &trace->incoming;
+    int left = 0;
+    poll(trace->sources, (nfds_t)trace->setup.source_count, FLUSH_MILLISECONDS);
+    double now = pc_now();
+    for (int i = 0; i < trace->setup.source_count; i++) {
+        struct pollfd *source = &trace->sources[i];
+        if (source->fd < 0) continue;
+        if (source->revents && transfer(source->fd, &events->size, sizeof events->size, false) &&
+            events->size <= BUFFER_BYTES && transfer(source->fd, events->text, events->size, false)) {
+            append(trace->setup.file, trace->setup.path, events);
+            trace->heard[i] = now;
+        } else if (source->revents || now > trace->heard[i] + trace->setup.timeout) {
+            hang_up(&source->fd);
+        }
+        left += source->fd >= 0;
+    }
+    return left;
+}
+
+static void *serve(void *argument) {
+    pc_trace *trace = argument;
+    while (collect(trace) || !trace->finishing) write_events(trace, !trace->setup.has_spare_core);
+    trace->finished = true;
+    return NULL;
+}
+
+/* Adding events. */
+
+int pc_trace_thread(void) {
+    static _Atomic int threads;
+    static _Thread_local int number;
+    return number ? number : (number = ++threads);
+}
+
+bool pc_trace_add(pc_trace *trace, pc_event *event) {
+    if (trace->forks != forks) return true;
+    if (!event->thread) event->thread = pc_trace_thread();
+    pthread_mutex_lock(&trace->adding);
+    bool fits = trace->count < QUEUED_EVENTS;
+    if (fits) trace->queue[(trace->first + trace->count++) % QUEUED_EVENTS] = *event;
+    trace->added += fits;
+    pthread_mutex_unlock(&trace->adding);
+    return fits;
+}
+
+bool pc_trace_add_json(pc_trace *trace, const char *object) {
+    char *copy = strdup(object);
+    if (!copy || pc_trace_add(trace, &(pc_event){.where = copy})) return true;
+    free(copy);
+    return false;
 }
 
 /* Opening and closing. */
@@ -261,8 +282,6 @@ pc_trace *pc_trace_open(const pc_trace_setup *setup) {
     trace->heard = (double *)(trace->sources + count);
     trace->setup.path = strcpy((char *)(trace->heard + count), setup->path);
     trace->forks = forks;
-    trace->filling = &trace->chunks[0];
-    trace->spare = &trace->chunks[1];
     pthread_mutex_init(&trace->adding, NULL);
     pthread_mutex_init(&trace->flushing, NULL);
     if (setup->collector >= 0) limit_waits(setup->collector, setup->timeout);

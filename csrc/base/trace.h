@@ -1,8 +1,10 @@
 /* Writes a trace: one JSON file for all ranks, in the Trace Event format.
  *
- * Events collect as text in a buffer of fixed size. A thread empties that every 20 ms, and so does a caller who
- * finds it full. The ranks of one host append to the file under a lock, and close its brackets each time, so it is
- * whole whenever a job ends. A rank of another host sends its text to rank 0, whose thread appends it. */
+ * Events collect in a queue of fixed size. A thread writes them out every 20 ms, and so does a caller who finds the
+ * queue full. Where that thread would take a rank's core, it leaves most of a burst of calls until the burst is over.
+ *
+ * The ranks of one host append to the file under a lock, and close its brackets each time, so it is whole whenever a
+ * job ends. A rank of another host sends its text to rank 0, whose thread appends it. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -10,7 +12,7 @@
 
 typedef struct pc_trace pc_trace;
 
-/* One call. Its strings need no escapes, and have under 2,000 bytes together. Times are seconds of pc_now. */
+/* One call. Its strings are never freed, need no escapes, and have under 3,000 bytes. Times are by pc_now. */
 typedef struct {
     const char *name, *where, *algorithm;
     const char *error; /* the class of the exception that it raised, or NULL */
@@ -33,13 +35,14 @@ typedef struct {
     int collector;      /* a blocking socket to rank 0, or -1 */
     const int *sources; /* on rank 0, the other ends of those */
     int source_count;
+    bool has_spare_core;
 } pc_trace_setup;
 
 /* Takes over the sockets. On failure, returns NULL and sets errno. */
 pc_trace *pc_trace_open(const pc_trace_setup *setup);
 
-/* Each returns false if the buffer is full: then flush, and call it again. */
-bool pc_trace_add(pc_trace *trace, const pc_event *event);
+/* Each returns false if the queue is full: then flush, and call it again. */
+bool pc_trace_add(pc_trace *trace, pc_event *event);
 bool pc_trace_add_json(pc_trace *trace, const char *object);
 void pc_trace_flush(pc_trace *trace);
 

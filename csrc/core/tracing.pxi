@@ -20,8 +20,9 @@ cdef extern from "base/trace.h" nogil:
         int collector
         const int *sources
         int source_count
+        flag has_spare_core
     pc_trace *pc_trace_open(const pc_trace_setup *setup)
-    bint pc_trace_add(pc_trace *trace, const pc_event *event)
+    bint pc_trace_add(pc_trace *trace, pc_event *event)
     bint pc_trace_add_json(pc_trace *trace, const char *text)
     void pc_trace_flush(pc_trace *trace)
     bint pc_trace_finish(pc_trace *trace, double seconds)
@@ -39,7 +40,6 @@ cdef extern from "Python.h":
     object PyInstanceMethod_New(object function)
     object PyObject_Vectorcall(object function, PyObject **args, size_t count, PyObject *keywords)
 
-cdef tuple INTEGERS = (int, np.integer)
 FOR_TRACE = PC_FOR_TRACE
 cdef list COLLECTIVE_NAMES = [name.encode() for name in _codes.COLLECTIVES]
 
@@ -55,10 +55,10 @@ cdef class Trace:
     cdef readonly int rank
 
     def __cinit__(self, int rank, double offset, double timeout, int file, bytes path not None, int collector,
-                  list sources not None):
+                  list sources not None, bint has_spare_core):
         cdef int[::1] descriptors = np.array([*sources, -1], np.intc)
         cdef pc_trace_setup setup = pc_trace_setup(rank, offset, timeout, file, path, collector, &descriptors[0],
-                                                   len(sources))
+                                                   len(sources), has_spare_core)
         self.rank, self.trace = rank, pc_trace_open(&setup)
         if not self.trace:
             raise_errno(errno)
@@ -211,7 +211,7 @@ cdef object call_traced(TracedMethod traced, PyObject **args, Py_ssize_t count, 
     start_span(e, &event, traced.definition.ml_name, traced.collective)
     if traced.peer_at:
         peer = argument(args, count, keywords, traced.peer_at, traced.peer_name)
-        if isinstance(peer, INTEGERS) and 0 <= peer < e.size:
+        if (type(peer) is int or isinstance(peer, np.integer)) and 0 <= peer < e.size:
             event.peer = peer
     try:
         result = value = PyObject_Vectorcall(traced.method, args, count, keywords)

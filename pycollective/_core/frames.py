@@ -41,6 +41,7 @@ class Line(NamedTuple):
 origins: dict[int, Line | None] = {}
 
 
+@functools.cache  # which keeps it for the thread that writes the trace
 def escape(text: str) -> bytes:
     """The end of a text, short enough for an event of a trace, as the inside of a JSON string."""
     return json.dumps(text[-80:])[1:-1].encode()

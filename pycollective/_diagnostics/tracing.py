@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pycollective import _core
+from pycollective._bootstrap import cores
 from pycollective._bootstrap.bootstrap import Bootstrap
 from pycollective._bootstrap.job import Job
 from pycollective._core import Engine, Trace
@@ -160,6 +161,7 @@ def start(job: Job, bootstrap: Bootstrap, shown_as: int) -> Trace | None:
             os.fsencode(job.trace_path),
             _blocking(collector) if collector else -1,
             [_blocking(source) for source in sources],
+            cores.usable() > job.hosts.count(job.hosts[rank]),
         )
     _traces[trace] = _Use(thread)
     host_name, pid = job.processes[rank]

@@ -141,15 +141,15 @@ def test_a_job_that_fails_leaves_its_trace(tmp_path, capsys):
 
 @pytest.mark.heavy
 @pytest.mark.footprint
-def test_a_long_trace_takes_no_memory_and_a_full_disk_only_ends_it(tmp_path):
+def test_a_long_trace_has_bounded_memory_and_a_full_disk_only_ends_it(tmp_path):
     program = """
         import psutil, resource
         comm = pc.init()
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000_000, 30_000_000))
         before = psutil.Process().memory_info().rss
-        for _ in range(300_000):
+        for _ in range(1_000_000):
             comm.barrier()
-        assert psutil.Process().memory_info().rss - before < 2 << 20
+        assert psutil.Process().memory_info().rss - before < 16 << 20
     """
     trace = tmp_path / "trace.json"
     done = run([sys.executable, script(tmp_path, program)], {"PYCOLLECTIVE_TRACE": str(trace)})
