@@ -94,6 +94,7 @@ class _Delays:
         self._arrivals: dict[tuple[int, int], list[tuple[float, int]]] = defaultdict(list)
         self._calls: list[_Call] = []
         self._ends: dict[tuple[int, int], float] = {}  # by rank and communicator
+        self._collectives: dict[int, list[tuple[float, int]]] = defaultdict(list)  # by rank
         self._main_thread: dict[int, int] = {}
 
     def add(self, event: dict[str, Any], waited: float) -> None:
@@ -103,29 +104,42 @@ class _Delays:
         previous, self._ends[rank, comm] = min(self._ends.get((rank, comm), 0), start), end
         if "call" in args:
             self._arrivals[comm, args["call"]].append((start, rank))
+            self._collectives[rank].append((end, comm))
         if waited:
             what = comm, args.get("call"), args.get("peer"), "error" in args
             self._calls.append(_Call(rank, thread, previous, start, end, waited, *what))
 
+    def _in_step(self, call: _Call, culprit: int) -> float:
+        """When the rank last finished a call that the culprit had a part in."""
+        ends = self._collectives[call.rank]
+        last = bisect.bisect(ends, (call.start,))
+        for end, communicator in reversed(ends[max(last - MOST_FOLLOWED, 0) : last]):
+            if end < call.previous or culprit in self.members[communicator].values():
+                return max(end, call.previous)
+        return call.previous
+
     def _delay(self, call: _Call) -> _Delay | None:
         """A collective waits for the last rank that arrives before it ends, or that never does."""
-        members, end = self.members[call.communicator], call.start + call.waited
+        members, start, end = self.members[call.communicator], call.start, call.start + call.waited
         if call.number is None:
-            known = call.peer is not None and call.peer in members
-            return (
-                _Delay(call.start, end, call.previous, members[call.peer or 0]) if known else None
-            )
-        arrivals = self._arrivals[call.communicator, call.number]
-        if call.failed and (absent := {*members.values()} - {rank for _, rank in arrivals}):
-            return _Delay(call.start, end, call.previous, min(absent))
-        arrived, culprit = max(arrival for arrival in arrivals if arrival[0] <= call.end)
-        start = max(call.start, arrived - call.waited)
-        return _Delay(start, arrived, call.previous, culprit) if arrived > start else None
+            culprit = None if call.peer is None else members.get(call.peer)
+        else:
+            arrivals = self._arrivals[call.communicator, call.number]
+            if call.failed and (absent := {*members.values()} - {rank for _, rank in arrivals}):
+                culprit = min(absent)
+            else:
+                end, culprit = max(arrival for arrival in arrivals if arrival[0] <= call.end)
+                start = max(start, end - call.waited)
+        if culprit is None or end <= start:
+            return None
+        return _Delay(start, end, self._in_step(call, culprit), culprit)
 
     def caused(self) -> dict[int, float]:
         """A rank passes on as much of the blame as it has waited itself, since it was in step."""
         pending: list[tuple[tuple[int, ...], float, _Delay]] = []  # the ranks held up, and the µs
         by_rank: dict[int, list[_Delay]] = defaultdict(list)
+        for ends in self._collectives.values():
+            ends.sort()
         for call in self._calls:
             if (delay := self._delay(call)) and delay.culprit != call.rank:
                 pending.append(((call.rank,), delay.end - delay.start, delay))
