@@ -3,9 +3,9 @@
     mpirun -np 2 python bench/accelerate.py [--all] [--fft] [CALL ...]
 
 The target is an Allreduce 1.5 times as fast as MPICH's, at 8 B and at 1 MiB; the exit status is 1
-if it is missed. --all adds the other collectives, which have no target; or name those to time. --fft
-adds the transforms of mpi4py-fft, which pip builds against FFTW (Debian's libfftw3-dev). They must
-not be slower.
+if it is missed. --all adds the other collectives, which have no target; or name those to time.
+--fft adds the transforms of mpi4py-fft, which must not be slower. pip builds that against FFTW
+(Debian's libfftw3-dev).
 """
 
 import argparse

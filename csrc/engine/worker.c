@@ -24,7 +24,7 @@ static int perform(pc_worker *worker, const pc_plan *plan, const pc_task *task) 
 static enum pc_outcome run_request(pc_worker *worker, pc_request *request) {
     char nothing = 0;
     pc_block block = {&nothing, &nothing, 0, 0};
-    pc_task barrier = {PC_ALLREDUCE, 0, &block, NULL};
+    pc_task barrier = {.collective = PC_ALLREDUCE, .blocks = &block};
     pc_waiter *w = worker->waiter;
     if (pc_monitor_failed(w->monitor)) return PC_ABANDONED;
     pc_wait_for_call(w, &request->signature);

@@ -4,6 +4,7 @@
 #pragma once
 #include "kernels/task.h"
 #include "shm/slots.h"
+#include "shm/strides.h"
 
 /* The piece size for data that goes one way. The reader cannot start before the first piece is there,
  * so even short values go in four. */
@@ -78,7 +79,9 @@ static inline int pc_publish_shares(pc_slots *slots, pc_waiter *w, uint64_t step
         const pc_block *block = &task->blocks[rank];
         size_t size = pc_piece_size(block, start, share);
         if (rank == slots->rank || !size) continue;
-        pc_tuned_copy(&slots->tuner, slot + pc_share_offset(rank, slots->rank, share), block->in + start, size);
+        char *to = slot + pc_share_offset(rank, slots->rank, share);
+        if (pc_strides_of(task, rank)) pc_copy_runs(to, (char *)block->in, &task->strides[rank], start, size, true);
+        else pc_tuned_copy(&slots->tuner, to, block->in + start, size);
         written += size;
     }
     pc_slots_publish(slots, w, step, written);
