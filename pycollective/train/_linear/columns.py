@@ -17,6 +17,8 @@ BLOCK_BYTES = 1 << 22
 # Cells beyond this many standard deviations are outliers if the column is far narrower without
 # them: by 1.9 times if it is normal. The window is tight so that 45% of the cells may be outliers.
 WINDOW, NARROWER = 1.1, 8
+# Summing many equal cells, such as zeros that were centred, leaves a spread of this share of them.
+ROUNDING = 1e-9
 
 
 def blocks(X: Matrix) -> Iterator[tuple[slice, Matrix]]:
@@ -146,7 +148,8 @@ class Columns(NamedTuple):
             reach += 1e-12 * np.abs(middle)
             inner = Columns.of(comm, X, weights, np.array([middle - reach, middle + reach]))
             inner.zeros[self.filled & (np.abs(middle) > reach)] = 0
-            narrower = (inner.deviations > 0) & should_trim(columns, inner)
+            varies = inner.deviations > ROUNDING * np.abs(inner.means)
+            narrower = varies & should_trim(columns, inner)
             if not narrower.any():
                 return columns
             columns = Columns(*np.where(narrower, inner, columns))

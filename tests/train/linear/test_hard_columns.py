@@ -11,6 +11,8 @@ from sklearn.metrics import log_loss
 
 import pycollective as pc
 from pycollective import train
+from pycollective.train._base.serial import comm_or_serial
+from pycollective.train._linear.columns import Columns
 from tests import processes
 
 ROWS, HUGE, RNG = 1200, 9999999999, np.random.default_rng(0)
@@ -243,3 +245,10 @@ def test_sgd_on_few_rows_ends_near_the_least_loss(seed):
     model = train.SGDClassifier("log_loss", random_state=seed).fit(x, y)
     least = log_loss(y, optimum(X[:150, :4], y, C=1e4).predict_proba(X[:150, :4]))
     assert log_loss(y, model.predict_proba(x)) < least + 0.02
+
+
+def test_centred_zeros_make_no_outliers_of_the_other_cells():
+    ones = np.random.default_rng(0).random((20_000, 8)) < 0.08
+    x, weights, comm = (ones - ones.mean(axis=0)) / 0.27, np.ones(20_000), comm_or_serial(None)
+    columns = Columns.of(comm, x, weights)
+    assert columns.trimmed(comm, x, weights) is columns
