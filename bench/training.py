@@ -2,8 +2,8 @@
 
 python bench/training.py [optimum] [softmax] [sgd] [read] [tables] --a9a FOLDER
 
-FOLDER holds a9a, HIGGS and Adult. Fashion-MNIST comes from Debian's dataset-fashion-mnist. The exit status
-is 1 if a target is missed.
+FOLDER holds a9a, HIGGS and Adult. Fashion-MNIST comes from Debian's dataset-fashion-mnist. The exit
+status is 1 if a target is missed.
 """
 
 import argparse

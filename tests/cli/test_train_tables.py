@@ -53,6 +53,7 @@ def test_every_model_takes_the_table_as_it_is(files, tmp_path, here, model):
     np.testing.assert_allclose(np.loadtxt(here("predict", saved, tmp_path / "one")), expected[0])
 
 
+@pytest.mark.heavy
 def test_ranks_without_rows_give_the_same_results(files, here):
     data, test, saved = files  # of which the test file has one row group
     words = ["train", data, "--test", test, "--output", saved, "--json"]
