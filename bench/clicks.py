@@ -51,7 +51,7 @@ def objective(X, y, l1, coef, intercept):
 
 
 def loosest(fit, most):
-    """Returns the loosest tolerance, to a quarter of a decade, whose objective is at most `most`."""
+    """Returns the loosest tolerance, to a quarter of a decade, that gets down to `most`."""
     for tol in 10.0 ** -np.arange(2, 9, 0.5):
         if fit(tol)[1] <= most:
             while tol < 1 and fit(tol * 10**0.25)[1] <= most:

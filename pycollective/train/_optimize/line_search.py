@@ -19,8 +19,8 @@ CURVATURE = 0.9
 TRIES = 50  # of one line search
 ROUNDING = 16 * np.finfo(np.float64).eps
 
-# Takes this rank's coordinates. Returns the loss of this rank's rows, and this rank's coordinates of
-# the gradient of all ranks' rows. Collective.
+# Takes this rank's coordinates. Returns the loss of this rank's rows, and this rank's coordinates
+# of the gradient of all ranks' rows. Collective.
 ShardedLoss = Callable[[Floats], tuple[float, Floats]]
 
 
