@@ -8,6 +8,7 @@ timed from rows in its own format to a model. The exit status is 1 if a target i
 """
 
 import argparse
+import functools
 import tempfile
 from pathlib import Path
 
@@ -45,9 +46,12 @@ def clicks(rows):
     return X, np.where(random.random(rows) < scipy.special.expit(scores), 1, -1)
 
 
-def objective(X, y, l1, coef, intercept):
-    penalty = np.abs(coef).sum() if l1 else coef @ coef / 2
-    return np.logaddexp(0, -y * (X @ coef + intercept)).sum() + penalty / C
+def loss(X, y, coef, intercept):
+    return np.logaddexp(0, -y * (X @ coef + intercept)).sum()
+
+
+def penalty(l1, coef):
+    return (np.abs(coef).sum() if l1 else coef @ coef / 2) / C
 
 
 def loosest(fit, most):
@@ -60,44 +64,36 @@ def loosest(fit, most):
     raise SystemExit(f"No tolerance gives an objective of {most}.")
 
 
-def job(comm, folder, options, tasks):
-    """Calls each of `tasks` with a function that fits to a tolerance."""
-    with np.load(folder / "y.npz") as file:
-        own = comm.shard(len(file["y"]))
-        X, y = scipy.sparse.load_npz(folder / "X.npz")[own], file["y"][own]
+def ours(comm, folder, l1, intercept):
+    """Returns the least objective, the tolerance, and the results of that and of the default."""
+    y = np.load(folder / "y.npy")
+    own = comm.shard(len(y))
+    X, y = scipy.sparse.load_npz(folder / "X.npz")[own], y[own]
 
     def fit(tol):
-        model = train.LogisticRegression(C=C, tol=tol, **options, comm=comm)
-        seconds, _ = timed(comm, lambda: model.fit(X, y))
-        weights = options["l1_ratio"], model.coef_[0], model.intercept_[0]
-        penalty = objective(X[:0], y[:0], *weights)
-        value = comm.allreduce(objective(X, y, *weights) - penalty) + penalty
-        return seconds, value, model.n_iter_[0]
+        model = train.LogisticRegression(C=C, l1_ratio=l1, fit_intercept=intercept, tol=tol)
+        seconds, _ = timed(comm, lambda: model.set_params(comm=comm).fit(X, y))
+        value = comm.allreduce(loss(X, y, model.coef_[0], model.intercept_[0]))
+        return seconds, value + penalty(l1, model.coef_[0]), model.n_iter_[0]
 
     with threadpool_limits(1):
-        return tasks(fit)
+        least = fit(1e-5)[1]
+        tol = loosest(fit, least * (1 + GAP))
+        return least, tol, *np.median([(fit(tol), fit("auto")) for _ in range(ROUNDS)], axis=0)
 
 
 def compare(name, X, y, problem, folder, intercept, targets):
     l1, solver, target = CASES[name]
 
-    def ours(tasks):
-        return pc.run(job, 2, (folder, {"l1_ratio": l1, "fit_intercept": intercept}, tasks))[0]
-
+    @functools.cache  # it is timed once, since a run takes long
     def peer(tol):
         words = f"{solver} -c {C} -e {tol} -m 2 -q" + " -B 1 -R" * intercept
         seconds, model = timed(None, lambda: liblinearutil.train(problem, words))
         w = np.ctypeslib.as_array(model.w, (COLUMNS + intercept,)) * model.get_labels()[0]
-        return seconds, objective(X, y, l1, w[:COLUMNS], w[COLUMNS:].sum())
+        return seconds, loss(X, y, w[:COLUMNS], w[COLUMNS:].sum()) + penalty(l1, w[:COLUMNS])
 
-    def calibrate(fit):
-        least = fit(1e-6)[1]
-        return least, loosest(fit, least * (1 + GAP))
-
-    least, our_tol = ours(calibrate)
-    their_tol = loosest(peer, least * (1 + GAP))
-    rounds = [(peer(their_tol), *ours(lambda f: (f(our_tol), f("auto")))) for _ in range(ROUNDS)]
-    theirs, tuned, default = (np.median(runs, axis=0) for runs in zip(*rounds, strict=True))
+    least, our_tol, tuned, default = pc.run(ours, 2, (folder, l1, intercept))[0]
+    theirs = peer(their_tol := loosest(peer, least * (1 + GAP)))
     print(f"{name}: the least objective is {least:.2f}")
     for who, (seconds, value, *iterations) in {
         f"LIBLINEAR, 2 threads, -e {their_tol:.1e}": theirs,
@@ -122,7 +118,7 @@ if __name__ == "__main__":
     problem, targets = liblinearutil.problem(y, X), Targets()
     with tempfile.TemporaryDirectory() as folder:
         scipy.sparse.save_npz(Path(folder) / "X.npz", X, compressed=False)
-        np.savez(Path(folder) / "y.npz", y=y)
+        np.save(Path(folder) / "y.npy", y)
         for name in args.cases or CASES:
             compare(name, X, y, problem, Path(folder), args.intercept, targets)
     targets.finish()
