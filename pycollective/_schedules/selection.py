@@ -128,6 +128,8 @@ class Selector(NamedTuple):
         self, collective: str, name: str | None, root: int, nbytes: int, in_order: bool = False
     ) -> Schedule:
         """The schedule for `nbytes` in all, by the named algorithm or else the cheapest."""
+        if collective == "alltoall":
+            return direct.alltoall(self.rank, self.size)._replace(algorithm="direct")
         if name in TABLE:
             schedule = TABLE[name][collective].schedule(self.rank, self.size, root)
             return schedule._replace(algorithm=name)
