@@ -38,6 +38,8 @@ def sendrecv(comm, x, calls):
 
 def measure(world, case, loop, path):
     """The µs of a call, by round, plain and traced. A sustained loop's include all the writing."""
+    if hasattr(os, "sched_setaffinity"):  # or the two may start on one core, and stay there
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[-world.rank]])
     calls, rounds = LOOPS[loop]
     times = np.empty((rounds, 2))
     for turn, traced in np.ndindex(times.shape):
