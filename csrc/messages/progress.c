@@ -42,7 +42,6 @@ bool pc_has_peer_left(pc_matcher *matcher, int peer) {
     pc_channel_state *channel = &matcher->peers[peer];
     double now = pc_now();
     if (!channel->quiet_since) channel->next_check = (channel->quiet_since = now) + QUIET_SECONDS;
-    if (now - channel->quiet_since < QUIET_SECONDS) return false;
     if (now >= channel->next_check) {
         channel->next_check = now + fmin(now - channel->quiet_since, 0.5);
         pc_monitor_probe(matcher->monitor, peer);

@@ -9,7 +9,7 @@ bool pc_advance(pc_matcher *matcher);
  * for those who have found no progress for a while. */
 void pc_check_peers(pc_matcher *matcher);
 
-/* Has the peer left? It asks the peer from time to time, and says no until the channel has been quiet for a while. */
+/* Has the peer left? It also asks the peer from time to time, once the channel has been quiet for a while. */
 bool pc_has_peer_left(pc_matcher *matcher, int peer);
 
 void pc_abort_transfers(pc_matcher *matcher);

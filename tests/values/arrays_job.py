@@ -234,7 +234,8 @@ def compression(comm, lib):
     for compress in ("lz4", "float16", "bfloat16"):
         lib.same(comm.allreduce(x, compress=compress), total)
         lib.same(comm.reduce_scatter(x, compress=compress), total[comm.shard(300)])
-    lib.same(comm.allreduce(x, compress="int8"), comm.allreduce(parts[comm.rank], compress="int8"))
+    eighths, largest = comm.allreduce(x, compress="int8"), np.max(parts) * comm.size
+    assert type(eighths) is lib.type and abs(lib.read(eighths) - total).max() <= 2 * largest / 251
     counts = lib.make(np.array([10**9 + 1]))
     exact = comm.allreduce((x, counts), compress="float16")[1]
     lib.same(exact, np.array([(10**9 + 1) * comm.size]))
