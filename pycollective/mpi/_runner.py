@@ -5,6 +5,7 @@ Until then it loads neither MPI nor pycollective, so the program can still set m
 
 import functools
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -55,6 +56,8 @@ class AcceleratingFinder:
 
 if __name__ == "__main__":
     sys.meta_path.insert(0, AcceleratingFinder())
+    if not sys.argv[1].startswith("-"):
+        sys.argv[1] = os.path.join(os.getcwd(), sys.argv[1])  # python makes __file__ absolute
     try:
         run_command_line()
     except (Exception, KeyboardInterrupt) as error:

@@ -1,6 +1,7 @@
 """pycollective.mpi.accelerate under MPICH and Open MPI; and the whole library under Open MPI."""
 
 import json
+import os
 import re
 import sys
 import tarfile
@@ -105,7 +106,7 @@ def test_an_unchanged_program(library, tmp_path):
     (tmp_path / "program.py").write_text(
         textwrap.dedent("""
         import os, pickle, sys
-        assert "numpy" not in sys.modules and sys.dont_write_bytecode
+        assert "numpy" not in sys.modules and sys.dont_write_bytecode and os.path.isabs(__file__)
         import mpi4py
         mpi4py.rc.initialize = False
         from mpi4py import MPI
@@ -119,7 +120,8 @@ def test_an_unchanged_program(library, tmp_path):
         MPI.Finalize()
         """)
     )
-    job = library.run(2, "-Bm", "pycollective.mpi", tmp_path / "program.py", "-h", "b")
+    program = os.path.relpath(tmp_path / "program.py", ROOT)
+    job = library.run(2, "-Bm", "pycollective.mpi", program, "-h", "b")
     assert sorted(job.stdout.splitlines()) == ["['-h', '-h'] 1 1", "['b', 'b'] 1 1"]
 
 
