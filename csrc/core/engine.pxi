@@ -347,8 +347,8 @@ cdef class Engine:
         pc_monitor_stop(self.monitor)
 
     def release(self):
-        """Frees everything. No thread may be inside a call."""
-        assert self.closed and not self.users
+        """Frees everything. No thread may be inside a call, except to ask after a request."""
+        assert self.closed
         if not self.monitor:
             return
         if self.worker:

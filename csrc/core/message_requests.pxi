@@ -42,6 +42,7 @@ cdef class MessageRequest:
             free(self.transfer.buffer)
             e.users -= 1
             self.stage = FINISHED
+            self.messages.watched -= self.watched
             if self.posting is not None:
                 self.posting.record(e, &self.transfer, self.error)
             if self.watched:
@@ -132,11 +133,13 @@ cdef class MessageRequest:
     def cancel(self):
         if self.transfer.state == PC_IN_FLIGHT and self.messages.cancel(&self.transfer):
             self.finish()
+            self.messages.let_go()
         return self.transfer.state == PC_CANCELLED
 
     cpdef object exception(self, timeout=None):
         if not self.wait(INFINITY if timeout is None else max(timeout, 0)):
             raise FutureTimeoutError
+        self.messages.let_go()
         if self.transfer.state == PC_CANCELLED:
             raise CancelledError
         self._seen = True
@@ -161,10 +164,11 @@ cdef class MessageRequest:
     def _watch(self):
         """Has `_publish` called when the request ends, by the notifier if it does not end at once."""
         self.wait(2e-5 if self.messages.engine.trace is None else 0)  # a trace would count that as a wait
-        self.watched = True
         if self.stage == FINISHED:
             self.publish()
         else:
+            self.watched = True
+            self.messages.watched += 1
             self.messages.engine.callbacks.watch(self)
 
     def _serve(self, double seconds, waited):

@@ -7,6 +7,9 @@ from libc.math cimport INFINITY
 cdef enum:
     SHORT_MESSAGE = 1 << 16
 
+cdef extern from "base/platform.h" nogil:
+    void pc_nap(double seconds)
+
 cdef extern from *:
     """
     #define new_instance(type, empty) ((PyTypeObject *)(type))->tp_new((PyTypeObject *)(type), empty, NULL)
@@ -83,6 +86,7 @@ cdef class PointToPoint:
     cdef Engine engine
     cdef pc_matcher *matcher  # NULL once released
     cdef bint uses_mpi
+    cdef int watched  # unfinished requests, for which the notifier runs
 
     def __cinit__(self, Engine engine not None, bint may_use_mpi):
         cdef size_t[::1] transports = np.zeros(engine.size, np.uintp)
@@ -120,6 +124,8 @@ cdef class PointToPoint:
         return cancelled
 
     cdef void abort(self) noexcept:
+        if not self.matcher:
+            return
         cdef PyThreadState *state = self.enter(False)
         pc_matcher_abort(self.matcher)
         self.leave(state)
@@ -145,12 +151,22 @@ cdef class PointToPoint:
             request.finish()
         return 0
 
+    cdef inline int let_go(self) except -1:
+        """Drops the requests that have ended, and with them their values, unless the notifier will.
+
+        It alone may run the callbacks of requests that nobody asked about: one that makes a request would recurse.
+        """
+        return 0 if self.watched else self.collect()
+
     cdef int release(self) except -1:
         cdef pc_matcher *matcher = self.matcher
         self.abort()
         try:
             self.collect()
         finally:
+            while self.engine.users:  # a request can be polled even after close() has seen no users
+                with nogil:
+                    pc_nap(1e-4)
             self.matcher = NULL
             with nogil:
                 pc_matcher_close(matcher)
@@ -335,7 +351,7 @@ cdef class PointToPoint:
         return t.peer if t.state == PC_DELIVERED else None
 
     cdef MessageRequest new_request(self, owner, memory):
-        self.collect()
+        self.let_go()
         self.engine.check()
         self.engine.calls += 1
         cdef MessageRequest request = new_instance(self.engine.request_type, ())

@@ -157,7 +157,12 @@ cdef class Wait:
 
     cpdef int on(self, int peer) except -1:
         """Call it at each poll, with the rank that is awaited, or -1 if any will do."""
-        if self.engine.monitor and pc_wait_announce(&self.waiter, peer):
+        if not self.engine.monitor:
+            return 0
+        self.engine.users += 1  # a report lets other threads run, and one may close the communicator
+        cdef bint interrupted = pc_wait_announce(&self.waiter, peer)
+        self.engine.users -= 1
+        if interrupted:
             raise interruptions.pop(threading.get_ident())
         return 0
 

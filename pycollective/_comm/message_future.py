@@ -1,12 +1,13 @@
 """The futures of isend and irecv, and the thread that tells their waiters and callbacks."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
 import threading
 import time
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from pycollective._comm.submit_queue import Future
@@ -16,6 +17,7 @@ SLICE_SECONDS = 0.25  # between the notifier's looks at who is waiting
 MOST_SHOWN = 32  # of the requests that the program waits for, by surveys
 
 _initialising = threading.Lock()
+_adding = threading.local()  # its `queue` is set while the thread is in add_done_callback
 
 
 class _TimedWaiters(list[Any]):
@@ -45,7 +47,7 @@ class MessageFuture(MessageRequest, Future[Any]):
     by `wait`, `as_completed`, `add_done_callback` or `await`.
     """
 
-    _awaited = False
+    _awaited = 0  # by this many coroutines
 
     @functools.cached_property
     def _condition(self) -> threading.Condition:  # type: ignore[override]
@@ -67,9 +69,26 @@ class MessageFuture(MessageRequest, Future[Any]):
         else:
             self.set_result(value)
 
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        """A callback that is run at once adds its own callbacks only once it has returned.
+
+        Otherwise one that starts the next receive would recurse for every message in a backlog.
+        """
+        if hasattr(_adding, "queue"):
+            return _adding.queue.append((self, fn))  # type: ignore[no-any-return]
+        queue = _adding.queue = collections.deque([(self, fn)])
+        try:
+            while queue:
+                Future.add_done_callback(*queue.popleft())
+        finally:
+            del _adding.queue
+
     def __await__(self) -> Generator[Any, None, Any]:
-        self._awaited = True
-        return super().__await__()
+        self._awaited += 1
+        try:
+            return (yield from super().__await__())
+        finally:
+            self._awaited -= 1
 
 
 class Notifier:
@@ -88,7 +107,7 @@ class Notifier:
             if not self._running:
                 threading.Thread(target=self._run, name="pycollective", daemon=True).start()
                 self._running = True
-        future.add_done_callback(self._futures.pop)  # type: ignore[arg-type]
+        Future.add_done_callback(future, self._futures.pop)  # type: ignore[arg-type]
 
     def _run(self) -> None:
         with contextlib.ExitStack() as showing:

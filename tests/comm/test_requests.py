@@ -1,5 +1,6 @@
 """Requests in jobs of their own: memory, timeouts, deaths and exit."""
 
+import asyncio
 import concurrent.futures
 import time
 
@@ -52,6 +53,18 @@ def test_the_timeout_applies_only_while_the_program_waits():
     pc.run(rank, 2, timeout=2)
 
 
+def test_the_timeout_ends_with_an_await_that_is_given_up():
+    def rank(comm):
+        if comm.rank == 0:
+            request = comm.isend(np.ones(10**5), 1)
+            with pytest.raises(asyncio.TimeoutError):
+                asyncio.run(asyncio.wait_for(request, 0.01))
+        time.sleep(1.6)
+        assert request.result() is None if comm.rank == 0 else comm.recv(0).all()
+
+    pc.run(rank, 2, timeout=1)
+
+
 def test_a_death_ends_every_request_and_the_rest_go_on(tmp_path):
     program = """
         import concurrent.futures
@@ -65,6 +78,25 @@ def test_a_death_ends_every_request_and_the_rest_go_on(tmp_path):
         os.write(1, f"{comm.shrink().allgather(comm.rank)}\\n".encode())
     """
     assert run_job(tmp_path, JOBS[0], program).stdout == "[0, 1]\n" * 2
+
+
+def test_closing_ends_the_requests_that_other_threads_ask_after():
+    def poll(request):
+        while not request.done():
+            time.sleep(0)
+
+    def rank(world):
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            for _ in range(10):
+                comm = world.split(0)
+                polled, awaited = (comm.irecv(0, out=np.empty(10**5)) for _ in range(2))
+                threads = pool.submit(poll, polled), pool.submit(concurrent.futures.wait, [awaited])
+                comm.close()
+                for thread in threads:
+                    thread.result(30)
+                assert all("closed" in str(one.exception(0)) for one in (polled, awaited))
+
+    pc.run(rank, 1)
 
 
 def test_an_error_that_nobody_reads_is_raised_at_close():

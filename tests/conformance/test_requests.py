@@ -3,7 +3,9 @@
 import asyncio
 import concurrent.futures
 import random
+import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -111,6 +113,36 @@ def test_the_standard_ways_to_wait(comm):
         return await asyncio.gather(comm.irecv(before), comm.isend(comm.rank, after), requests[0])
 
     assert asyncio.run(main()) == [before, None, "a"]
+
+
+def test_callbacks_that_make_requests_do_not_recurse(comm):
+    after, before = neighbours(comm)
+    count, got, ended = sys.getrecursionlimit() // 2, [], threading.Event()
+
+    def serve(request):
+        got.append(request.result())
+        if len(got) == count:
+            return ended.set()
+        comm.irecv(before, tag=1).add_done_callback(serve)
+
+    for _ in range(count):
+        comm.irecv(before).add_done_callback(lambda one: comm.isend(one.result(), after, tag=1))
+    comm.barrier()
+    for number in range(count):
+        comm.send(number, after)
+    comm.irecv(before, tag=1).add_done_callback(serve)
+    assert ended.wait(30) and sorted(got) == list(range(count))
+    comm.barrier()
+
+
+def test_a_request_that_is_dropped_keeps_nothing(comm):
+    after, before = neighbours(comm)
+    request = comm.irecv(before)
+    comm.barrier()
+    comm.send(np.ones(LONG), after)
+    value = weakref.ref(request.result())
+    del request
+    assert value() is None
 
 
 def test_only_a_receive_that_has_not_matched_can_be_cancelled(comm):
