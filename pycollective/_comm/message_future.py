@@ -20,8 +20,11 @@ _initialising = threading.Lock()
 _adding = threading.local()  # its `queue` is set while the thread is in add_done_callback
 
 
-class _TimedWaiters(list[Any]):
-    """A traced future's list of the waiters of `wait` and `as_completed`, whose sleeps it times."""
+class _Waiters(list[Any]):
+    """A future's waiters from `wait` and `as_completed`, whose sleeps it marks and times.
+
+    A waiter stays on the list while the body of an `as_completed` loop runs, which is no wait.
+    """
 
     def append(self, waiter: Any) -> None:
         known = weakref.ref(waiter)  # a cycle would keep the futures' values alive
@@ -29,13 +32,17 @@ class _TimedWaiters(list[Any]):
         def wait(timeout: float | None = None) -> bool:
             start, own = now(), known()
             assert own is not None
-            ended = threading.Event.wait(own.event, timeout)
+            own.sleep = object()
+            try:
+                ended = threading.Event.wait(own.event, timeout)
+            finally:
+                own.sleep = None
             for last in own.finished_futures[-1:]:
-                if isinstance(last, MessageFuture):
+                if isinstance(last, MessageFuture) and last._traced:
                     last._record_wait(start)
             return ended
 
-        waiter.event.wait = wait
+        waiter.event.wait, waiter.sleep = wait, None
         super().append(waiter)
 
 
@@ -53,12 +60,16 @@ class MessageFuture(MessageRequest, Future[Any]):
     def _condition(self) -> threading.Condition:  # type: ignore[override]
         with _initialising:
             if first := "_condition" not in vars(self):
-                vars(self).update(vars(concurrent.futures.Future()))
-                if self._traced:
-                    self._waiters = _TimedWaiters()
+                vars(self).update(vars(concurrent.futures.Future()), _waiters=_Waiters())
         if first:
             self._watch()
         return self._condition
+
+    @property
+    def _blocked(self) -> object:
+        """Stands for the program's present wait for this future, or is None if there is none."""
+        waiters: list[Any] = self._waiters[:]
+        return next((one.sleep for one in waiters if one.sleep), self if self._awaited else None)
 
     def _publish(self, cancelled: bool, value: Any, error: BaseException | None) -> None:
         if cancelled:
@@ -123,8 +134,8 @@ class Notifier:
                     self._running = False
                     return
             # The timeout applies while the program waits, and not to a future that it merely keeps.
-            future = next((one for one in futures if one._waiters or one._awaited), futures[0])
-            latest = next(iter(future._waiters), future if future._awaited else None)
+            future = next((one for one in futures if one._blocked), futures[0])
+            latest = future._blocked
             if latest is not waiter:
                 waiter, since, waits = latest, time.monotonic(), []
                 showing.close()
@@ -146,7 +157,7 @@ def _show(
     futures: list[MessageFuture], since: float, showing: contextlib.ExitStack
 ) -> list[tuple[Wait, int]]:
     """Shows surveys the requests that the program waits for. The first reports for them all."""
-    awaited = [one for one in futures if one._waiters or one._awaited][:MOST_SHOWN]
+    awaited = [one for one in futures if one._blocked][:MOST_SHOWN]
     waited = time.monotonic() - since
     return [
         (showing.enter_context(one._new_wait(waited, not i)), one._peer)

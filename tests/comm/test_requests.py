@@ -65,6 +65,19 @@ def test_the_timeout_ends_with_an_await_that_is_given_up():
     pc.run(rank, 2, timeout=1)
 
 
+def test_the_body_of_an_as_completed_loop_is_no_wait():
+    def rank(comm):
+        requests = [comm.irecv(0), comm.irecv(0)]
+        comm.send(1, 0)
+        for request in concurrent.futures.as_completed(requests):
+            if request.result() == 1:
+                time.sleep(1.2)
+                comm.send(2, 0)
+        return requests[1].result()
+
+    assert pc.run(rank, 1, timeout=0.5) == [2]
+
+
 def test_a_death_ends_every_request_and_the_rest_go_on(tmp_path):
     program = """
         import concurrent.futures
