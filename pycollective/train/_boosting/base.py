@@ -62,7 +62,7 @@ class Boosting(TreeInputs):
     l2_regularization: float
     max_features: float
     max_bins: int
-    monotonic_cst: Any
+    monotonic_cst: Any = None
     warm_start: bool
     scoring: str
     validation_fraction: float | None

@@ -258,3 +258,12 @@ def test_adult_comes_out_as_in_scikit_learn():
     y, truth = x.pop("income"), test.pop("income")
     model = train.HistGradientBoostingClassifier().fit(x, y)
     assert metrics.roc_auc_score(truth, model.predict_proba(test)[:, 1]) > 0.925
+
+
+def test_a_pickle_without_the_parameters_for_columns_gets_their_defaults():
+    X, y = [[0], [1], [4], [5]], [0, 1, 4, 5]
+    model = train.HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=1).fit(X, y)
+    expected, parameters = model.predict(X), model.get_params()
+    del model.categorical_features, model.monotonic_cst, model._features, model._sets
+    assert model.get_params() == parameters
+    np.testing.assert_array_equal(model.predict(X), expected)
