@@ -1,6 +1,7 @@
 """The base classes of the estimators: checks of the input, and scoring."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -32,6 +33,8 @@ E = TypeVar("E", bound="Estimator")
 Matrix = Any  # a 2-d array or a CSR matrix, of float32 or float64
 MatrixLike: TypeAlias = ArrayLike | scipy.sparse.spmatrix | scipy.sparse.sparray
 Seed: TypeAlias = int | np.random.RandomState | None
+# How NumPy and pandas refuse a table with text or dates.
+NOT_NUMBERS = re.compile("convert string to float|Cannot cast .* float|DateTime64|'Timestamp'")
 
 
 class Rows(NamedTuple):
@@ -172,9 +175,17 @@ class Estimator(Collective):
 
     def _validated(self, *data: Any, **options: Any) -> Any:
         dtypes, finite = [np.float64, np.float32], not self._missing_values
-        return validate_data(
-            self, *data, accept_sparse="csr", dtype=dtypes, ensure_all_finite=finite, **options
-        )
+        try:
+            return validate_data(
+                self, *data, accept_sparse="csr", dtype=dtypes, ensure_all_finite=finite, **options
+            )
+        except (ValueError, TypeError) as error:
+            if not NOT_NUMBERS.search(str(error)) or self._missing_values:
+                raise
+            raise ValueError(
+                f"{type(self).__name__} takes only numbers, so put train.TableEncoder(comm=comm) "
+                f"before it in a pipeline: {error}"
+            ) from error
 
     def _matrix(self, X: Any, reset: bool = False) -> Matrix:
         if not reset:

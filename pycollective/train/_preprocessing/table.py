@@ -207,6 +207,9 @@ class TableEncoder(Transformer):
     def _one_hot(self, index: int, coded: Coded) -> Any:
         (codes, names), own, pooled = coded, self.categories_[index], self._pooled[index]
         known = {name: place for place, name in enumerate(own)}
+        for name, place in [*known.items()]:  # pandas and spreadsheets read 02134 as 2134
+            if name and name[0] == "0" and name.isdecimal():
+                known.setdefault(name.lstrip("0") or "0", place)
         places = np.array([known.get(name, len(own)) for name in names])[codes]
         hot = places < len(own) + pooled
         arrays = np.ones(hot.sum()), places[hot], np.append(0, np.cumsum(hot))

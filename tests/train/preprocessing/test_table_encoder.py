@@ -120,3 +120,19 @@ def test_adult():
     model = make_pipeline(train.TableEncoder(), train.LogisticRegression())
     model.fit(rows.drop(columns="income"), rows["income"])
     assert roc_auc_score(test["income"], model.decision_function(test)) > 0.905
+
+
+def test_codes_that_lost_their_leading_zeros_are_known():
+    codes = pd.DataFrame({"zip": ["02134", "10001", "00", "07", "7"]})
+    encoder = train.TableEncoder().fit(codes)
+    expected = encoder.transform(codes)[[0, 1, 2, 4, 4]]
+    np.testing.assert_array_equal(encoder.transform(codes.astype(int)), expected)
+
+
+@pytest.mark.parametrize("model", [train.Ridge(), train.KMeans(1)])
+@pytest.mark.parametrize(
+    "values", [["x", "y"], pd.Categorical(["x", "y"]), pd.date_range("2024", periods=2)]
+)
+def test_a_model_that_needs_it_says_so(model, values):
+    with pytest.raises(ValueError, match=r"put train.TableEncoder\(comm=comm\) before it"):
+        model.fit(pd.DataFrame({"a": [1, 2], "b": values}), [0, 1])
