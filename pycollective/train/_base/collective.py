@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 
 import pycollective as pc
 from pycollective.train._base.consistency import require_same
-from pycollective.train._base.pipelines import check_steps
+from pycollective.train._base.pipelines import check_steps, column_transformers
 from pycollective.train._base.serial import comm_or_serial
 
 C = TypeVar("C", bound="Collective")
@@ -53,6 +53,7 @@ class Collective(BaseEstimator):  # type: ignore[misc]
     columns_: Any  # of a loaded model: how its training data was read
     _private_state: tuple[str, ...] = ()  # what a fit sets, beside the public attributes
     _lost_comm = False  # pickling or saving dropped a communicator of several ranks
+    _is_template = False  # a fitted ColumnTransformer holds it, unfitted, beside its fitted clone
 
     @contextlib.contextmanager
     def _restored_on_error(self) -> Iterator[None]:
@@ -73,6 +74,10 @@ class Collective(BaseEstimator):  # type: ignore[misc]
             )
         for name in ("columns_", "_data_layout"):
             self.__dict__.pop(name, None)
+        for owner in column_transformers():
+            for step in owner.get_params().values():
+                if isinstance(step, Collective):
+                    step._is_template = True
         return comm_or_serial(self.comm)
 
     def _settings(self) -> dict[str, Any]:
@@ -113,13 +118,13 @@ class Collective(BaseEstimator):  # type: ignore[misc]
         """Rebuilds whatever else a fit sets, after the stored attributes have been loaded."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """Drops the communicator of a fitted estimator.
+        """Drops the communicator of an estimator that is fitted, or is part of a fitted model.
 
-        An unfitted one keeps it, and so cannot be pickled: in another process it would silently fit
-        one rank's rows.
+        Any other keeps it, and so cannot be pickled: in another process it would silently fit one
+        rank's rows.
         """
         state = dict(super().__getstate__())
-        if not any(name.endswith("_") for name in state):
+        if not (self._is_template or any(name.endswith("_") for name in state)):
             return state
         if getattr(self.comm, "size", 1) > 1:
             state["_lost_comm"] = True

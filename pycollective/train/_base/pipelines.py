@@ -46,10 +46,10 @@ def _frames() -> Iterator[FrameType]:
         yield frame
 
 
-def in_column_transformer() -> bool:
-    """Whether a ColumnTransformer is fitting the caller."""
+def column_transformers() -> list[Any]:
+    """Returns the ColumnTransformers that are fitting the caller."""
     owners = (f.f_locals.get("self") for f in _frames() if f.f_code.co_name == "fit_transform")
-    return any(_is(owner, "sklearn.compose", "ColumnTransformer") for owner in owners)
+    return [owner for owner in owners if _is(owner, "sklearn.compose", "ColumnTransformer")]
 
 
 def _warn_of_local_scoring() -> None:

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 import pycollective as pc
 from pycollective.train._base.collective import Collective, unit
 from pycollective.train._base.consistency import all_or_raise
-from pycollective.train._base.pipelines import in_column_transformer
+from pycollective.train._base.pipelines import column_transformers
 
 T = TypeVar("T", bound="Transformer")
 R = TypeVar("R")
@@ -38,7 +38,7 @@ def with_columns(comm: pc.Communicator, X: Any) -> Any:
 def empty_output(width: int, dtype: Any, sparse: bool) -> Any:
     """Returns a matrix without rows."""
     # ColumnTransformer.fit divides by the size of a sparse output, to find its density.
-    if sparse and not in_column_transformer():
+    if sparse and not column_transformers():
         return scipy.sparse.csr_matrix((0, width), dtype=dtype)
     return np.empty((0, width), dtype)
 

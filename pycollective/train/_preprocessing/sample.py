@@ -16,7 +16,7 @@ import pycollective as pc
 from pycollective.train._base.arguments import check_integer, row_weights
 from pycollective.train._base.collective import plain
 from pycollective.train._base.consistency import all_or_raise
-from pycollective.train._base.pipelines import in_column_transformer
+from pycollective.train._base.pipelines import column_transformers
 from pycollective.train._base.row_sampler import RowSampler
 from pycollective.train._preprocessing.base import Transformer, row_count, with_columns
 
@@ -218,7 +218,7 @@ class FitOnSample(Transformer):
         return self.transformer_.transform(X) if row_count(X) else self._transform_no_rows(X)
 
     def _transform_no_rows(self, X: Any) -> Any:
-        if scipy.sparse.issparse(self._no_rows) and in_column_transformer():
+        if scipy.sparse.issparse(self._no_rows) and column_transformers():
             return self._no_rows.toarray()
         return copy.copy(self._no_rows)
 

@@ -182,6 +182,9 @@ def job(comm):
     ]
     sgd = composite(train, train, train.SGDClassifier(random_state=0, comm=comm), comm=comm)
     assert sgd.fit(TABLE[own], Y[own]).score(TABLE[own], Y[own]) > 0.6
+    assert (pickle.loads(pickle.dumps(sgd)).predict(TABLE) == sgd.predict(TABLE)).all()
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(clone(sgd[0]))
     found["table"] = train.TableEncoder(comm=comm).fit_transform(as_read(TABLE[own]))
     found["sparse table"] = train.TableEncoder(comm=comm).fit_transform(SPARSE[own])
     errors(comm)
