@@ -42,7 +42,7 @@ class TableEncoder(Transformer):
     - Text or a `category` gets a column of 0 and 1 for each value, of which "missing" is one. Rare
       values share a column. A value that `fit` did not see goes there too, or else gives zeros.
     - A date becomes its time, which is a number; and its month, weekday and hour, which are
-      categories. Text such as 2024-03-31 is a date. Times are those of the column's own zone.
+      categories. Text such as 2024-03-31 is a date. A time with a zone is taken in UTC.
 
     `fit` is collective, and `transform` is local. It takes a DataFrame's columns by name, and
     ignores any others. A sparse matrix is imputed and scaled, but not centred.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pycollective.train._base.arguments import Floats
 
 ISO_DATE = re.compile(
-    r"(\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d)?)?)(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)?"
+    r"(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d)?))?(?:\.\d+)?(Z|[+-]\d\d:?\d\d)?"
 )
 # By the answer of pandas' infer_dtype.
 KINDS = {
@@ -82,26 +82,27 @@ def as_numbers(column: Any) -> Floats:
     return values
 
 
-def _clock_time(value: Any) -> Any:
-    """Returns a date without its time zone, as ISO text or an object; or None if it is no date."""
-    match = ISO_DATE.fullmatch(str(value))
-    return match[1] if match else value.start_time if isinstance(value, pd.Period) else None
+def _moment(value: Any) -> Any:
+    """Returns a date to the second, as ISO text or an object; or None if it is no date."""
+    if match := ISO_DATE.fullmatch(str(value)):
+        return f"{match[1]}T{match[2] or '00:00'}{match[3] or 'Z'}"
+    return value.start_time if isinstance(value, pd.Period) else None
 
 
 def _parsed(column: Any) -> Any:
     codes, values = pd.factorize(column)
-    times = np.array([*map(_clock_time, values), None], object)
-    return pd.to_datetime(times, format="ISO8601", errors="coerce")[codes]
+    times = np.array([*map(_moment, values), None], object)
+    return pd.to_datetime(times, format="ISO8601", errors="coerce", utc=True)[codes]
 
 
 def as_dates(column: Any) -> Any:
-    """Converts to a DatetimeIndex of the times that a clock in the column's own zone showed."""
+    """Converts to a DatetimeIndex in UTC, as `read_shard` and the trees have dates."""
     if isinstance(column.dtype, np.dtype | pd.DatetimeTZDtype) and column.dtype.kind == "M":
-        return pd.DatetimeIndex(column).tz_localize(None)
+        return pd.DatetimeIndex(pd.to_datetime(column, utc=True)).tz_localize(None)
     dates = _parsed(column)
     if len(wrong := column[dates.isna() & column.notna().to_numpy()]):
         raise ValueError(f"Column {column.name!r} must hold dates, not {wrong.iloc[0]!r}.")
-    return dates
+    return dates.tz_localize(None)
 
 
 def _spelling(value: Any) -> str:

@@ -57,10 +57,11 @@ SAME = [
     ],
     [
         DATES,
-        DATES.dt.tz_localize("Asia/Tokyo"),
+        DATES.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"),
+        DATES.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").astype(object),
         DATES.astype(object),
         DATES.dt.to_period("h"),
-        ["2024-03-30T23:00:00+01:00", None, "2023-12-04 01:00"],
+        ["2024-03-31T00:00:00+01:00", None, "2023-12-04 01:00"],
     ],
     [DATES.dt.normalize(), [datetime.date(2024, 3, 30), None, datetime.date(2023, 12, 4)]],
     [
