@@ -14,26 +14,31 @@ ROLES = {"skip": SKIP, "unnamed": UNNAMED, "text": TEXT}
 cdef struct Cell:
     Text start
     Text stop
-    bint escaped  # it has doubled quotes
+    unsigned char escape  # what stands before each of its quotes, or 0 if it has none
 
 
 cdef bytes text_of(Cell cell):
     text = (<const char*>cell.start)[:cell.stop - cell.start]
-    return text.replace(b'""', b'"') if cell.escaped else text
+    return text.replace(bytes([cell.escape, c'"']), b'"') if cell.escape else text
 
 
 cdef class CellSplitter(Parser):
-    """The delimiter " " is any run of blanks, and "  " is a tab or a run of two or more."""
+    """The delimiter " " is any run of blanks, and "  " is a tab or a run of two or more.
+
+    With `backslashes`, a quote may also be escaped by one, as R's write.table does.
+    """
 
     cdef Buffer cells
     cdef unsigned char delimiter
+    cdef unsigned char escape  # beside the quote itself
     cdef bint wide, filled
     cdef int64_t inner_lines
 
     def __cinit__(self):
         self.cells = Buffer()
 
-    def use(self, str delimiter):
+    def use(self, str delimiter, bint backslashes):
+        self.escape = c'\\' if backslashes else c'"'
         self.delimiter, self.wide = ord(delimiter[0]), len(delimiter) > 1
 
     def record(self, bytes text, Py_ssize_t at):
@@ -58,8 +63,10 @@ cdef class CellSplitter(Parser):
         cell.start = p = p + 1
         while p < end and (p[0] != c'"' or p[1] == c'"'):
             self.inner_lines += p[0] == c'\n' or (p[0] == c'\r' and p[1] != c'\n')
-            cell.escaped |= p[0] == c'"'
-            p += 1 + (p[0] == c'"')
+            if p[1] == c'"' and (p[0] == c'"' or p[0] == self.escape):
+                cell.escape = p[0]
+                p += 1
+            p += 1
         if p >= end:
             return NULL
         cell.stop = p
@@ -77,7 +84,7 @@ cdef class CellSplitter(Parser):
         while True:
             cell = <Cell*>self.cells.extend(sizeof(Cell))
             cell.start = p = self.skip_padding(p)
-            cell.escaped = False
+            cell.escape = 0
             if p[0] == c'"':
                 p = self.quoted(p, end, cell)
                 if p == NULL:
@@ -117,7 +124,7 @@ cdef class TextCells:
 
     cdef int add(self, Cell cell) except -1:
         cdef Py_ssize_t size = cell.stop - cell.start, known = self.vocabulary.count
-        if cell.escaped:
+        if cell.escape:
             text = text_of(cell)
             self.codes.add_int32(self.vocabulary.find(text, len(text), True))
         else:
@@ -144,9 +151,9 @@ cdef class TableParser(CellSplitter):
         self.texts, self.labels = [TextCells() for _ in range(texts)], TextCells()
         self.width, self.mark, self.odd, self.parts = width, ord(mark), set(), []
 
-    def begin(self, Py_ssize_t part, str delimiter, list roles, label):
+    def begin(self, Py_ssize_t part, str delimiter, bint backslashes, list roles, label):
         """`roles` has, for each cell of a row, its column of the matrix or one of ROLES."""
-        self.use(delimiter)
+        self.use(delimiter, backslashes)
         self.parts.append((self.rows, part))
         self.roles, self.label = np.array(roles, np.int32), -1 if label is None else label
         self.least = len(roles)

@@ -57,8 +57,14 @@ def _guess(file: File, text: set[int], date_format: str | None) -> tuple[set[int
         if i not in text and field < len(fields)
     }
     point, comma = (re.compile(spellings.number(mark)).fullmatch for mark in ".,")
-    commas = (cells for cells in samples.values() if "," in "".join(cells))
-    mark = "," if any(all(map(comma, c)) and not all(map(point, c)) for c in commas) else "."
+
+    def only(fits: Any, other: Any, columns: Any) -> bool:
+        return any(all(map(fits, cells)) and not all(map(other, cells)) for cells in columns)
+
+    commas = only(comma, point, (cells for cells in samples.values() if "," in "".join(cells)))
+    # Between semicolons a point may separate thousands, until some column shows otherwise.
+    commas |= dialect.delimiter == ";" and not only(point, comma, samples.values())
+    mark = "," if commas else "."
     plain = re.compile(spellings.plain_number(mark)).fullmatch
     different = list(set().union(*samples.values()))
     odd = set(itertools.filterfalse(plain, different))
@@ -95,7 +101,9 @@ def _parse(
 
     def begin(parser: TableParser, part: int) -> None:
         dialect, own = files[part]
-        parser.begin(part, dialect.delimiter, _roles(own, plain, text), own.label)
+        parser.begin(
+            part, dialect.delimiter, dialect.backslashes, _roles(own, plain, text), own.label
+        )
 
     parser = reader.parse(lambda: TableParser(len(plain), len(text), mark, missing), begin)
     if odd := {plain[i] for theirs in comm.allgather(list(parser.odd)) for i in theirs}:

@@ -28,6 +28,7 @@ class TableDialect(NamedTuple):
     width: int
     skip: int  # the bytes before the rows
     sample: list[list[str]]  # the first rows
+    backslashes: bool  # whether they escape quotes, as in the tables that R writes
 
 
 class _Record(NamedTuple):
@@ -55,7 +56,7 @@ def _records(text: bytes, delimiter: str) -> list[_Record]:
     """Parses up to 50 records that are not blank."""
     records: list[_Record] = []
     start, splitter = 0, CellSplitter()
-    splitter.use(delimiter)
+    splitter.use(delimiter, delimiter.startswith(BLANKS))
     while len(records) < 50 and (line := LINE.match(text, start)):
         try:
             found = splitter.record(text, start)
@@ -206,14 +207,17 @@ def sniff(part: Part, options: ReadOptions) -> TableDialect | None:
 
     def dialect(header: _Record | None, first: int) -> TableDialect:
         rows = [record.cells for record in records[first:]]
+        blanks = delimiter.startswith(BLANKS)
         if header is None:
-            return TableDialect(delimiter, None, width, records[first].start, rows)
-        if len(records[first - 1].cells) < len(header.cells) and not _has_row_names(rows):
+            return TableDialect(delimiter, None, width, records[first].start, rows, blanks)
+        short = len(records[first - 1].cells) < len(header.cells)
+        if short and not _has_row_names(rows):
             raise ValueError(
                 f"{part.name}: the header has {width - 1} names, but the rows have {width} "
                 "fields, of which the first is no row name. Name every column."
             )
-        return TableDialect(delimiter, header.cells, len(header.cells), header.end, rows)
+        names = header.cells
+        return TableDialect(delimiter, names, len(names), header.end, rows, blanks or short)
 
     if options.header is False:
         return dialect(None, 0)

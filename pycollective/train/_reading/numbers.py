@@ -59,6 +59,8 @@ class Numbers:
         if len(seen) > 1:
             raise self._mixed(doubtful[","], doubtful["."])
         mark = seen[0]
+        if mark == "." and semicolons and not file_marks and self._are_thousands(mark, file_marks):
+            return ","
         if OTHER_MARK[mark] not in file_marks and (mark in (".", *file_marks) or semicolons):
             return mark
         if not self._are_thousands(mark, file_marks):

@@ -24,7 +24,10 @@ def number(mark: str) -> str:
 
 NUMBER = f"(?:{number('.')}|{number(',')})"
 
-_CURRENCY = "(?:[A-Z]{0,2}[$¢£¥€₹₩₽₺₪₫฿]|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|INR|Rs[.]?|kr[.]?)"
+_CURRENCY = (
+    "(?:[A-Z]{0,3}[$¢£¥฿₠-₿＄￡￥￦円元원]|(?:Rs|Rp|kr|Fr)[.]?|zł|Kč"
+    "|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|INR|SEK|NOK|DKK|PLN|CZK|HUF|BRL|MXN|ZAR|NZD|SGD|HKD|KRW|RUB)"
+)
 _UNIT = "(?:[%‰]|°[CF]?|[km]?g|[kcm]?m|m?s|min|h|ml|lbs?|[kKMG]B)"
 _DECIMAL = f"{SIGN}[0-9]+(?:[.,][0-9]+)+"
 _GAP = "[ \u00a0\u202f]"

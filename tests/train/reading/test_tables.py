@@ -60,6 +60,8 @@ SAME = {
     "padded": csv(sep="|", quoting=2).replace("|", " | "),
     "windows": ("Sales, 2024\n\n" + csv(sep="\t")).replace("\n", "\r\n").encode("cp1252"),
     "write.table": R_STYLE,
+    "write.table's own escapes": R_STYLE.replace('""', '\\"'),
+    "the same with tabs": csv(sep="\t", index=True, index_label=False).replace('""', '\\"'),
     "write.table with tabs": csv(sep="\t", index=True, index_label=False),
     "aligned": csv(sep="\t", na_rep="NA").expandtabs(20),
     "1,231.89": csv(prices(",", ".")),
@@ -92,6 +94,8 @@ BAD = {
     "line 61: 'oops' in column 'a' is not a finite number. .* categorical=": column(1.5, "oops"),
     "line 32: 'unknown' in column 'a'": column(1.5, *["unknown"] * 30),
     r"line 2: '\$1231.89' in column 'a' is not": column("$1231.89", "$5"),
+    "line 2: '1200円' in column 'a' is not": column("1200円"),
+    "line 2: 'SEK 12' in column 'a' is not": column("SEK 12"),
     "line 2: '12 %' in column 'a' is not": column("12 %", "3,5 %"),
     "line 2: '1.231,89 €' in column 'a' is not": column("1.231,89 €"),
     "line 2: '1.5kWh' in column 'a' is not": column("1.5kWh"),
@@ -193,6 +197,19 @@ def test_a_late_decimal_comma_casts_doubt_on_other_columns(read):
     assert read(text).X[-1].tolist() == [1234, 0.5]
     with pytest.raises(ValueError, match=r"'1.987' in column 'a' may have a decimal point"):
         read(text.replace("987", "1.987"))
+
+
+@pytest.mark.parametrize(
+    ("last", "values"),
+    [("12.500;1", [12500, 1]), ("12.500;0.5", [12.5, 0.5]), ("12.501;1", [12.501, 1])],
+)
+def test_points_between_semicolons_may_separate_thousands(read, last, values):
+    for rows in (1, 60):
+        assert read("y;a;b\n" + "1;987;1\n" * rows + f"0;{last}\n").X[-1].tolist() == values
+
+
+def test_a_backslash_is_text_in_a_csv(read):
+    assert read('y,a\n0,"C:\\"\n1,"\\"""\n').X.a.tolist() == ["C:\\", '\\"']
 
 
 def test_types_hold_across_blocks(read):
