@@ -44,6 +44,8 @@ def _lines(model: Any, X: Any, ids: Any, args: argparse.Namespace) -> str:
 
 def _columns(saved: Any) -> Any:
     """Returns the columns to read. Of a DataFrame's, only the model knows which held text."""
+    import pandas as pd
+
     from pycollective.train._reading.columns import Kind, TableColumns
 
     first = saved.estimator
@@ -53,19 +55,24 @@ def _columns(saved: Any) -> Any:
         first = first.steps[0][1]
     if type(saved.columns) is not list:
         return saved.columns
+    types, known = ["number"] * len(saved.columns), {}
     if hasattr(first, "kinds_"):
         types = [kind.replace("empty", "category") for kind in first.kinds_]
+        sources = zip(first._sources(), first.categories_, strict=True)
+        known = {j: [*filter(None, values)] for (j, part), values in sources if not part}
     elif hasattr(first, "_known_features"):
-        features, types = first._known_features(), ["number"] * len(saved.columns)
-        for j in features.kinds:
-            text = any(isinstance(value, str) for value in features.categories.get(j, ()))
-            types[j] = "date" if j in features.dates else "category" if text else "number"
+        features = first._known_features()
+        known = {j: v for j, v in features.categories.items() if v and isinstance(v[0], str)}
+        types = [
+            "date" if j in features.dates else "category" if j in known else "number"
+            for j in range(len(types))
+        ]
     elif hasattr(first, "transform") and first is not saved.estimator:
         return saved.columns  # another transformer, which may take anything
-    else:
-        types = ["number"] * len(saved.columns)
-    kinds = {name: Kind(one) for name, one in zip(saved.columns, types, strict=True)}
-    return TableColumns(saved.columns, kinds)
+    whole = {j for j, values in known.items() if all(v.lstrip("-").isdecimal() for v in values)}
+    kinds = {name: Kind(types[j], "whole" * (j in whole)) for j, name in enumerate(saved.columns)}
+    categories = {saved.columns[j]: pd.Index(values) for j, values in known.items()}
+    return TableColumns(saved.columns, kinds, categories=categories)
 
 
 def _read(comm: pc.Communicator, saved: Any, args: argparse.Namespace) -> tuple[Any, Any]:

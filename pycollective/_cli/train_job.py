@@ -102,6 +102,7 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
     others = {name: read_for(whole, paths, comm, options) for name, paths in given.items() if paths}
     if options.labelled:
         train_labels.check(comm, model, data, others, args)
+        others = {name: train_labels.spelled_alike(comm, one, data) for name, one in others.items()}
     report: dict[str, Any] = {"model": args.model, "ranks": comm.size}
     report.update(rows=comm.allreduce(len(data.y)), features=len(data.columns))
     report.update(left_out=identifiers, encoded=encoder is not None)

@@ -1,6 +1,7 @@
 """Checks that a file's labels suit the model: classes, and not a quantity or another column."""
 
 import argparse
+import dataclasses
 import sys
 from typing import Any
 
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 from sklearn.base import is_classifier
 
 import pycollective as pc
-from pycollective.train._base.arguments import all_classes, class_numbers, is_text
+from pycollective.train._base.arguments import all_classes, class_numbers, is_text, text_array
 from pycollective.train._reading.columns import TableColumns
+from pycollective.train._reading.kinds import respelled
 from pycollective.train._reading.shard import Shard
 
 FEW_CLASSES = 10  # up to this many values are always taken for classes
@@ -80,6 +82,15 @@ def _check_classes(comm: pc.Communicator, data: Shard, args: argparse.Namespace)
         )
     if (odd or len(classes) >= MANY_CLASSES) and not text and comm.rank == 0:
         print(f"Each label is a class: {found}. {USE_REGRESSOR}", file=sys.stderr, flush=True)
+
+
+def spelled_alike(comm: pc.Communicator, other: Shard, data: Shard) -> Shard:
+    """Gives the labels of `other` the training data's letter case, as True for TRUE. Collective."""
+    if not (is_text(data.y) and is_text(other.y)):
+        return other
+    own, codes = np.unique(other.y, return_inverse=True)
+    names = respelled(own.tolist(), all_classes(comm, data.y).tolist())
+    return dataclasses.replace(other, y=text_array(names)[codes]) if names else other
 
 
 def check(

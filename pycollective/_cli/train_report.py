@@ -104,7 +104,8 @@ def summary(report: dict[str, Any], args: argparse.Namespace) -> str:
     ]
     for key, name in METRICS.items():
         if key in report:
-            value = "undefined, with one class" if report[key] is None else f"{report[key]:.4f}"
+            why = "with one class" if key == "auc" else "with no known class"
+            value = f"undefined, {why}" if report[key] is None else f"{report[key]:.4f}"
             lines.append(f"test {name} {value}")
     if unknown := report.get("test_rows_of_unknown_class"):
         lines.append(f"{unknown:,} test rows are of a class that the training data lacks")

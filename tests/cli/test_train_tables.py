@@ -141,6 +141,33 @@ def test_predict_takes_a_model_that_a_program_saved(tmp_path, here, kind):
     np.testing.assert_allclose(found, model.predict_proba(given)[:, 1])
 
 
+@pytest.mark.parametrize("encoded", [False, True])
+def test_predict_knows_the_categories_as_a_program_had_them(tmp_path, here, encoded):
+    job, code = rng.choice([" cook", " ?", "NA", None], N), rng.choice([7, 8, np.nan], N)
+    X = pd.DataFrame({"job": job, "code": code}).astype({"code": "category"})
+    model = train.HistGradientBoostingRegressor(max_iter=3)
+    if encoded:
+        model = make_pipeline(train.TableEncoder(), train.Ridge())
+    train.save(model.fit(X, X.job.factorize()[0] + X.code.cat.codes), tmp_path / "model")
+    X.assign(n=1).to_csv(tmp_path / "data", index=False)
+    found = np.loadtxt(here("predict", tmp_path / "model", tmp_path / "data"))
+    np.testing.assert_allclose(found, model.predict(X))
+
+
+def test_a_test_files_labels_may_have_another_letter_case(tmp_path, here):
+    (tmp_path / "data").write_text("y,a\nFALSE,0\nTRUE,9\n")
+    (tmp_path / "test").write_text("y,a\nFalse,0\ntrue,9\n")
+    assert here("train", tmp_path / "data", "--test", tmp_path / "test", "--json")["accuracy"] == 1
+
+
+def test_a_loaded_model_takes_the_marks_of_gaps_that_pandas_leaves(tmp_path, here):
+    TABLE[["city", "label"]].to_csv(tmp_path / "data", index=False, na_rep="?")
+    here("train", tmp_path / "data", "--output", tmp_path / "model")
+    model = train.load(tmp_path / "model")
+    found = model.predict_proba(pd.read_csv(tmp_path / "data"))
+    np.testing.assert_array_equal(found, model.predict_proba(TABLE))
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(("model", "least"), [("boosting", 0.925), ("logistic", 0.905)])
 def test_adult(here, model, least):

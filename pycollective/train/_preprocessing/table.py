@@ -17,10 +17,12 @@ from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._preprocessing import table_columns
 from pycollective.train._preprocessing.base import Transformer, empty_output
 from pycollective.train._preprocessing.table_columns import Coded
+from pycollective.train._reading.spellings import MISSING
 from pycollective.train._stats.columns import Counts, canonical, moments, value_counts
 
 DATE_PARTS = {"month": "month", "weekday": "day_of_week", "hour": "hour"}  # and pandas' names
 FEW_ROWS = 5
+GAPS = MISSING - {"none"}  # what `read_shard` takes for missing among words
 # Output is dense if it is this narrow, or if this share of its cells can be nonzero.
 NARROW, DENSE = 100, 0.1
 
@@ -210,6 +212,8 @@ class TableEncoder(Transformer):
         for name, place in [*known.items()]:  # pandas and spreadsheets read 02134 as 2134
             if name and name[0] == "0" and name.isdecimal():
                 known.setdefault(name.lstrip("0") or "0", place)
+        if None in known and hasattr(self, "columns_"):  # pandas leaves a file's ? as text
+            known = {n: known[None] for n in names if str(n).lower() in GAPS} | known
         places = np.array([known.get(name, len(own)) for name in names])[codes]
         hot = places < len(own) + pooled
         arrays = np.ones(hot.sum()), places[hot], np.append(0, np.cumsum(hot))

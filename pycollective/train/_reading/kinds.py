@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as compute
 
 from pycollective.train._reading import spellings
-from pycollective.train._reading.cells import BadCell, Mask, TextColumn
+from pycollective.train._reading.cells import BadCell, Mask, TextColumn, is_in
 from pycollective.train._reading.columns import NUMBER, Kind
 from pycollective.train._reading.numbers import Numbers
 
@@ -77,11 +77,15 @@ def category_kind(column: TextColumn) -> Kind:
     return Kind("category", "" if column.count(others)[0] else "whole")
 
 
-def _respelled(texts: list[str], known: list[str]) -> list[str]:
-    """Takes OSLO for the known Oslo, unless letter case tells the known categories apart."""
-    folded = {text.casefold(): text for text in known}
-    if len(folded) < len(known):
-        return texts
+def respelled(texts: list[str], known: list[str]) -> list[str]:
+    """Takes OSLO for the known Oslo, unless letter case tells the known categories apart.
+
+    Those of a program's DataFrame may have blanks around them, which cells have lost.
+    """
+    cells = {unicodedata.normalize("NFC", text).strip(): text for text in known}
+    folded = {cell.casefold(): text for cell, text in cells.items()}
+    if len(folded) < len(cells):
+        return [cells.get(text, text) for text in texts]
     return [folded.get(text.casefold(), text) for text in texts]
 
 
@@ -94,7 +98,8 @@ def categories(column: TextColumn, kind: Kind, known: Any) -> Any:
         values = compute.replace_substring_regex(values, "^(-?[0-9]+)[.]0+$", r"\1")
     texts = [unicodedata.normalize("NFC", text) for text in values.to_pylist()]
     if known is not None:
-        texts = _respelled(texts, known.tolist())
+        texts = respelled(texts, known.tolist())
+        missing = missing & ~is_in(pa.array(texts, pa.string()), known.tolist())
     values = pa.array(texts, pa.string())
     everyone = column.comm.allgather(list(itertools.compress(texts, ~missing)))
     found = compute.unique(pa.chunked_array(everyone, pa.string())).sort()
