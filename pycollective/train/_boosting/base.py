@@ -62,7 +62,7 @@ class Boosting(TreeInputs):
     l2_regularization: float
     max_features: float
     max_bins: int
-    monotonic_cst: Any = None
+    monotonic_cst: Any
     warm_start: bool
     scoring: str
     validation_fraction: float | None
@@ -175,6 +175,10 @@ class Boosting(TreeInputs):
         names = getattr(self, "feature_names_in_", [f"Column_{j}" for j in range(width)])
         forest = self._forest(width + len(features.added))
         return lightgbm_text.model_text(forest, self._baseline, self._loss(), features, names)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Gives the parameters that a pickle lacks their defaults."""
+        super().__setstate__({"categorical_features": "from_dtype", "monotonic_cst": None, **state})
 
     def _loss(self) -> Loss:
         raise NotImplementedError

@@ -22,7 +22,7 @@ class TreeInputs(Estimator):
     _missing_values = True
     _features = Features().dumps()  # a model file of version 1 has none
 
-    categorical_features: Any = "from_dtype"
+    categorical_features: Any
     min_samples_leaf: int
     early_stopping: bool | str
 

@@ -1,5 +1,7 @@
 """Boosted trees on tables of categories and dates, and as LightGBM's models."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -265,5 +267,6 @@ def test_a_pickle_without_the_parameters_for_columns_gets_their_defaults():
     model = train.HistGradientBoostingRegressor(max_iter=2, min_samples_leaf=1).fit(X, y)
     expected, parameters = model.predict(X), model.get_params()
     del model.categorical_features, model.monotonic_cst, model._features, model._sets
+    model = pickle.loads(pickle.dumps(model))
     assert model.get_params() == parameters
     np.testing.assert_array_equal(model.predict(X), expected)
