@@ -176,6 +176,10 @@ class Boosting(TreeInputs):
         forest = self._forest(width + len(features.added))
         return lightgbm_text.model_text(forest, self._baseline, self._loss(), features, names)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Gives the parameters that a pickle lacks their defaults."""
+        super().__setstate__({"categorical_features": "from_dtype", "monotonic_cst": None, **state})
+
     def _loss(self) -> Loss:
         raise NotImplementedError
 
