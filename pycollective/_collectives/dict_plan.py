@@ -8,18 +8,13 @@ from numpy.typing import NDArray
 from pycollective._collectives import whole
 from pycollective._collectives.calls import Call
 from pycollective._collectives.context import Context
-from pycollective._core.codes import ORDERED_OPS, Bundle, Op
+from pycollective._core.codes import Bundle, Op
 from pycollective._schedules import executor
 from pycollective._schedules.algorithms.two_level import Teams
 from pycollective._schedules.owners import send_to_owners
 from pycollective._values import _columns, _keys, dicts, kind
 
 Positions = NDArray[np.int64]
-
-
-def use_of(context: Context, call: Call) -> tuple[str, int, Teams]:
-    """What a plan depends on besides the keys."""
-    return call.collective, call.root, context.selector.teams_for(call.op in ORDERED_OPS)
 
 
 def _shorten(positions: Positions, ranks: int) -> tuple[Any, Any]:
@@ -66,9 +61,11 @@ class DictPlan:
     ranks' dicts, end to end. Sorting by that gives a serial merge's order.
     """
 
-    def __init__(self, context: Context, call: Call, keys: list[Any], counts: list[int]) -> None:
+    def __init__(
+        self, context: Context, call: Call, teams: Teams, keys: list[Any], counts: list[int]
+    ) -> None:
         engine = context.engine
-        self.use = use_of(context, call)
+        self.use, self.teams = (call.collective, call.root), teams
         self.own, self.total = keys, sum(counts)
         self._shares: list[Positions] | None = None
         self._order: Positions | None = None
@@ -94,10 +91,10 @@ class DictPlan:
             Bundle([_columns.take(keys, share), *_shorten(start + share, engine.size)])
             for share in self._shares
         ]
-        self._union, owned = unite(send_to_owners(engine, self.use[2], shares, merge))
+        self._union, owned = unite(send_to_owners(engine, self.teams, shares, merge))
         self._keys = self._union.keys
         if call.collective == "reduce_scatter":
-            if self.use[2]:  # the teams' parts need not come in rank order
+            if self.teams:  # the teams' parts need not come in rank order
                 self._order = np.argsort(_lengthen(*owned[1:]), kind="stable")
                 self._keys = _columns.take(self._keys, self._order)
         elif parts := executor.gather(engine, owned, context.collector(call)):
@@ -112,7 +109,7 @@ class DictPlan:
         else:
             columns = send_to_owners(
                 engine,
-                self.use[2],
+                self.teams,
                 [_columns.take(column, share) for share in self._shares],
                 lambda owner, parts: self._in_team[owner].fold(parts, op),
             )

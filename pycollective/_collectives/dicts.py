@@ -7,6 +7,7 @@
 """
 
 import hashlib
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ from pycollective._collectives import elementwise, whole
 from pycollective._collectives.calls import Call
 from pycollective._collectives.context import Context
 from pycollective._collectives.cuda import device
-from pycollective._collectives.dict_plan import DictPlan, use_of
-from pycollective._core.codes import ELEMENTWISE_OPS, UNIVERSAL_OPS, Bundle, Op
+from pycollective._collectives.dict_plan import DictPlan
+from pycollective._core.codes import ELEMENTWISE_OPS, ORDERED_OPS, UNIVERSAL_OPS, Bundle, Op
+from pycollective._schedules.algorithms.two_level import Teams
 from pycollective._values import _aliases, _columns, _keys, attributes, devices, dicts, libraries
 from pycollective._values.dicts import DICTS, Dict
 
@@ -139,17 +141,16 @@ def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = Fal
         own.column,
         own.digest,
     )
-    use = use_of(context, call)
     known = [
         number
         for number, plan in context.plans.items()
-        if plan.use == use and _keys.same(plan.own, keys)
+        if plan.use == (call.collective, call.root) and _keys.same(plan.own, keys)
     ]
-    header = own.type_name, len(keys), known, digest, own.together
+    header = own.type_name, len(keys), known, digest, own.together, _plain_type(context, own)
     headers = engine.allgather(header, True)
     if not again and set(map(type, headers)) != {tuple}:  # some had expected to be done by now
         headers = engine.allgather(header, True)
-    type_names, counts, all_known, digests, together = map(list, zip(*headers, strict=True))
+    type_names, counts, all_known, digests, together, types = map(list, zip(*headers, strict=True))
     empty = _empty_result(context, own.empty, type_names)
 
     result: Dict | None
@@ -163,11 +164,24 @@ def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = Fal
             shares = DICTS.split(items, engine.size, None) if scatters else [items.copy()]
             result = whole.run(context, call, dict(enumerate(shares)), op)
         else:
+            present = set(itertools.compress(types, counts))
+            in_order = call.op in ORDERED_OPS or len(present) > 1 or None in present
+            teams = context.selector.teams_for(in_order)
             common = set.intersection(*map(set, all_known))
-            plan = _plan(context, call, keys, counts, max(common, default=None))
+            fitting = (number for number in common if context.plans[number].teams == teams)
+            plan = _plan(context, call, teams, keys, counts, max(fitting, default=None))
             column = _columns.column_of(items) if column is None else column
             result = plan.reduce(context, call, column, op)
     return None if result is None else dicts.filled(empty, result)
+
+
+def _plain_type(context: Context, own: _Input) -> str | None:
+    """Names the values' type, if they may meet out of rank order, as hosts' ranks can. For others,
+    such as dicts or a mix of ints and floats, that order shows in the result."""
+    if own.column is not None:
+        return str(own.column.dtype.char)
+    arrays = context.selector.teams and set(map(type, own.items.values())) == {np.ndarray}
+    return "array" if arrays else None
 
 
 def _prepare_arrays(context: Context, call: Call, values: list[Any]) -> Callable[[], list[Any]]:
@@ -177,7 +191,12 @@ def _prepare_arrays(context: Context, call: Call, values: list[Any]) -> Callable
 
 
 def _plan(
-    context: Context, call: Call, keys: list[Any], counts: list[int], number: int | None
+    context: Context,
+    call: Call,
+    teams: Teams,
+    keys: list[Any],
+    counts: list[int],
+    number: int | None,
 ) -> DictPlan:
     """Finds or makes the DictPlan for these keys. All ranks number and drop theirs in step."""
     plans = context.plans
@@ -194,7 +213,7 @@ def _plan(
         while len(unused) > 1 and sum(plans[n].total for n in unused) > KEPT_UNUSED_KEYS:
             del plans[unused.pop(0)]
         number = context.plans_made = context.plans_made + 1
-        plan = DictPlan(context, call, keys, counts)
+        plan = DictPlan(context, call, teams, keys, counts)
     plans[number] = plan
     plan.uses += 1
     return plan

@@ -23,6 +23,8 @@ def job(world):
             assert list(share) == [item for item in total if comm.owner(item[0]) == comm.rank]
             result = comm.reduce(dicts[comm.rank], op, root=2)
             assert list(result.items()) == total if comm.rank == 2 else result is None
+        nested = comm.allreduce({key: {comm.rank: 1} for key in range(99)})
+        assert list(nested[98]) == list(range(5))
         assert comm.allreduce(dict.fromkeys(range(99), comm.rank), "mean")[98] == 2
         assert comm.allreduce(set(keys[comm.rank]), "union") == set().union(*keys)
         parts = [pc.Sparse(np.array(own) * 10**6, np.ones(600)) for own in keys]
