@@ -3,6 +3,7 @@
 Every decision rests on counts over all ranks, so it is the same at any rank count.
 """
 
+import collections
 import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import pycollective as pc
 from pycollective.train._base.arguments import Floats
 from pycollective.train._reading.layout import Layout
 
+MOST_WORDS = 10_000  # of a column whose letter case is unified
 LABEL = -1  # stands for `y` among the positions of X's columns
 TEXT = pa.dictionary(pa.int32(), pa.string())
 FEW_VALUES = 500  # up to here `re` is quicker, since Arrow compiles a pattern at every call
@@ -100,6 +102,25 @@ class TextColumn:
         """Counts the different values that the mask covers on all ranks, up to `most`."""
         own = compute.unique(self.values.filter(mask))[:most].to_pylist()
         return min(len({value for theirs in self.comm.allgather(own) for value in theirs}), most)
+
+    def unify_case(self) -> None:
+        """Respells OSLO and oslo as the commonest of their spellings on all ranks. Collective.
+
+        It leaves codes alone, whose letter case may be all that tells them apart: values with a
+        digit or of under three characters, and all those of a column with very many.
+        """
+        words = self.matches("[^0-9]{3,}")
+        if self.distinct(words, MOST_WORDS + 1) > MOST_WORDS:
+            return
+        own: collections.Counter[str] = collections.Counter()
+        texts = self.values.filter(words).to_pylist()
+        for word, count in zip(texts, self._counts[words].tolist(), strict=True):
+            own[word] += count
+        counts = self.comm.allreduce(dict(own))
+        usual = {word.casefold(): word for word in sorted(counts, key=lambda w: (counts[w], w))}
+        if len(usual) < len(counts):
+            respelled = pa.array([usual[word.casefold()] for word in texts], self.values.type)
+            self.values = compute.replace_with_mask(self.values, pa.array(words), respelled)
 
     def first(self, mask: Mask) -> Cell:
         """Returns the first cell of all ranks that the mask covers. Collective."""

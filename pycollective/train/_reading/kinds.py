@@ -93,6 +93,8 @@ def categories(column: TextColumn, kind: Kind, known: Any) -> Any:
     """Returns a Categorical. It has the `known` categories, and then all ranks' others, sorted."""
     import pandas as pd
 
+    if known is None:
+        column.unify_case()
     values, missing = column.values, _missing(column, kind.spelling == "codes")
     if kind.spelling == "whole":  # pandas writes 7.0 in a column that has a gap
         values = compute.replace_substring_regex(values, "^(-?[0-9]+)[.]0+$", r"\1")

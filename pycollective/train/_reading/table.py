@@ -61,6 +61,7 @@ class _Converter:
             if not kinds.labels_are_text(numbers):
                 self._numbers[LABEL], self.kinds[LABEL] = numbers, NUMBER
                 return
+            column.unify_case()
         self.values[LABEL] = _text_labels(column)
 
     def _feature(self, i: int, column: TextColumn, kind: Kind | None) -> None:

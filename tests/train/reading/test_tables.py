@@ -57,6 +57,7 @@ R_STYLE = csv(sep=" ", index=True, index_label=False, na_rep="NA", quoting=2)
 SAME = {
     "csv": csv(),
     "quoted": csv(quoting=1, na_rep="?"),
+    "letter case": csv().replace("Oslo", "OSLO", 9).replace("Oslo", "oslo", 9),
     "padded": csv(sep="|", quoting=2).replace("|", " | "),
     "windows": ("Sales, 2024\n\n" + csv(sep="\t")).replace("\n", "\r\n").encode("cp1252"),
     "write.table": R_STYLE,
@@ -155,6 +156,12 @@ def test_every_form_gives_the_same_frame(shards, name):
         for shard in ranks:
             assert shard.X.city.cat.categories.equals(EXPECTED.city.cat.categories)
             assert (shard.columns, shard.columns.kinds) == ([*EXPECTED], ranks[0].columns.kinds)
+
+
+def test_letter_case_parts_codes_but_not_words(read):
+    shard = read("label,a,b\nYes,a,xY1\nYES,A,xy1\nYes,a,xy1\nno,a,xy1\n")
+    assert shard.y.tolist() == ["Yes", "Yes", "Yes", "no"]
+    assert shard.X.nunique().tolist() == [2, 2]
 
 
 def test_row_groups_are_divided(shards):
