@@ -9,9 +9,11 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-all lint docs sanitize bench bench-network install clean
+.PHONY: demo test test-all test-arm64 test-macos test-oldest wheels lint docs sanitize
+.PHONY: bench bench-network install clean
 
-demo: install
+demo: $(VENV)/.demo
+	@echo "==> Training a model on $(RANKS) ranks"
 	$(VENV)/bin/mpirun -np $(RANKS) $(VENV)/bin/python examples/train.py $(DATA)
 
 test: install
@@ -20,6 +22,19 @@ test: install
 # The long tests too, and those with PyTorch, Spark (which needs Java), Ray, Dask and Open MPI.
 test-all: test $(VENV)/.systems
 	$(PYTEST) -m heavy
+
+# docs/installing.md says what each of the next four needs, and what it proves.
+test-arm64: $(VENV)/.builders
+	tests/builds/arm64.sh
+
+test-macos: $(VENV)/.builders
+	tests/builds/macos.sh
+
+test-oldest:
+	tests/builds/oldest.sh
+
+wheels: $(VENV)/.builders
+	tests/builds/wheels.sh
 
 lint: install $(VENV)/.linters
 	$(VENV)/bin/ruff check .
@@ -55,10 +70,28 @@ bench-network: install
 install: $(VENV)/.installed
 
 $(VENV)/bin/python:
+	@echo "==> Creating $(VENV)"
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml setup.py pycollective/_core/codes.py $(shell find csrc -type f) | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable '.[test]'
+$(VENV)/.compiled: pyproject.toml setup.py pycollective/_core/codes.py $(shell find csrc -type f) | $(VENV)/bin/python
+	@echo "==> Compiling pycollective, which takes about a minute on two cores"
+	$(VENV)/bin/python -m pip install --no-compile --editable .
+	@touch $@
+
+$(VENV)/.demo: $(VENV)/.compiled
+	@echo "==> Installing MPICH for mpirun, and scikit-learn for its data"
+	$(VENV)/bin/python -m pip install --no-compile mpich scikit-learn
+	@touch $@
+
+# Asking pip for '.[test]' would compile again.
+$(VENV)/.installed: $(VENV)/.compiled
+	@echo "==> Installing what the tests need"
+	$(VENV)/bin/python tests/builds/requirements.py test > $(VENV)/requirements.txt
+	$(VENV)/bin/python -m pip install --quiet --requirement $(VENV)/requirements.txt
+	@touch $@
+
+$(VENV)/.builders: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install --quiet cython 'setuptools>=77' build auditwheel patchelf 'ziglang==0.17.*'
 	touch $@
 
 # Pinned, since the tests use parts of Ray and Dask that are not public.

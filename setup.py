@@ -1,8 +1,8 @@
 """Builds the compiled extensions. Everything else is in pyproject.toml."""
 
 import os
-import platform
 import runpy
+import sysconfig
 from glob import glob
 from pathlib import Path
 
@@ -13,15 +13,30 @@ from setuptools import Extension, setup
 # No contraction into fused multiply-adds, so that every instruction set gives the same bits.
 # -fno-trapping-math changes no value; it lets loops with comparisons vectorise.
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-trapping-math"]
+# What the build is for, which need not be the machine that builds. macOS's tools set ARCHFLAGS.
+TARGET = os.environ.get("ARCHFLAGS") or sysconfig.get_platform()
+if "aarch64" in TARGET:
+    FLAGS.append("-fsigned-char")  # as on the other platforms
 LINK_FLAGS = []
 if sanitizers := os.environ.get("PYCOLLECTIVE_SANITIZERS"):  # set by tests/sanitize.sh
     LINK_FLAGS = [f"-fsanitize={sanitizers}"]
     FLAGS += ["-O1", "-g1", "-w", *LINK_FLAGS, "-fno-sanitize-recover=all"]
-INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+X86_SETS = {"avx2": ["-mavx2"], "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
 GENERATED = Path("build/generated")
+# Holds Cython's memoryviews and function types. Else each module would compile a copy.
+RUNTIME = "pycollective._core._cython"
+
+
+def instruction_sets() -> dict[str, list[str]]:
+    """Returns the compiler's flags for each module of kernels."""
+    sets: dict[str, list[str]] = {"baseline": []}
+    if "universal2" in TARGET or ("x86_64" in TARGET and "arm64" in TARGET):
+        # One command compiles both halves. The arm64 half of these modules is never imported.
+        for name, flags in X86_SETS.items():
+            sets[name] = [word for flag in flags for word in ("-Xarch_x86_64", flag)]
+    elif "x86_64" in TARGET:
+        sets |= X86_SETS
+    return sets
 
 
 def write_codes() -> None:
@@ -48,7 +63,7 @@ def extension(name: str, sources: list[str], *flags: str) -> Extension:
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*FLAGS, "-fvisibility=hidden", *flags],
         extra_link_args=LINK_FLAGS,
-        libraries=["m", "pthread"],
+        libraries=["dl", "m", "pthread"],
     )
 
 
@@ -70,22 +85,26 @@ extensions = [
     extension("train._reading._parsers", ["csrc/train/parsers.pyx"]),
     *(
         extension(f"_core.kernels.{name}", [f"csrc/kernels/{name}.pyx"], *flags)
-        for name, flags in INSTRUCTION_SETS.items()
+        for name, flags in instruction_sets().items()
     ),
+    extension(RUNTIME.removeprefix("pycollective."), []),
 ]
 
-write_codes()
-setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build/cython",
-        include_path=["csrc", str(GENERATED)],
-        compiler_directives={
-            "language_level": 3,
-            "infer_types": True,
-            "cdivision": True,
-            "wraparound": False,
-        },
-    ),
-    options={"build_ext": {"parallel": os.cpu_count()}},
-)
+if __name__ == "__main__":  # where Cython's workers are spawned, they import this file
+    write_codes()
+    setup(
+        ext_modules=cythonize(
+            extensions,
+            build_dir="build/cython",
+            include_path=["csrc", str(GENERATED)],
+            compiler_directives={
+                "language_level": 3,
+                "infer_types": True,
+                "cdivision": True,
+                "wraparound": False,
+            },
+            shared_utility_qualified_name=RUNTIME,
+            nthreads=os.cpu_count(),
+        ),
+        options={"build_ext": {"parallel": os.cpu_count()}},
+    )

@@ -9,6 +9,16 @@ include "halves.pxi"
 cdef extern from "<float.h>":
     const int LDBL_MANT_DIG
 
+cdef extern from *:
+    """
+    #ifdef __x86_64__
+    #define PC_X86 1
+    #else
+    #define PC_X86 0
+    #endif
+    """
+    const bint PC_X86
+
 ctypedef long double longdouble
 
 ctypedef fused uint:
@@ -85,6 +95,20 @@ cdef void bool_xor(uint8_t *out, const uint8_t *a, const uint8_t *b, size_t n) n
 cdef inline real first_nan(real a, real b) noexcept nogil:
     return a if a != a else b
 
+cdef inline real settled(real result, real operand) noexcept nogil:
+    """Of inf - inf and 0 * inf, x86-64 makes a negative NaN and arm64 a positive one. This gives the first."""
+    if PC_X86:
+        return result
+    return <real>as_float(0xffc00000U) if (result != result) & (operand == operand) else result
+
+cdef inline real plus(real a, real b) noexcept nogil:
+    cdef real other = first_nan(a, b)
+    return settled(a + other, other)
+
+cdef inline real times(real a, real b) noexcept nogil:
+    cdef real other = first_nan(a, b)
+    return settled(a * other, other)
+
 cdef inline real smaller(real a, real b) noexcept nogil:
     return first_nan(a, a if a < b else b)
 
@@ -99,11 +123,11 @@ cdef inline void store(real *out, real value) noexcept nogil:
 
 cdef void real_sum(real *out, const real *a, const real *b, size_t n) noexcept nogil:
     for i in range(n):
-        store[real](out + i, a[i] + first_nan[real](a[i], b[i]))
+        store[real](out + i, plus[real](a[i], b[i]))
 
 cdef void real_prod(real *out, const real *a, const real *b, size_t n) noexcept nogil:
     for i in range(n):
-        store[real](out + i, a[i] * first_nan[real](a[i], b[i]))
+        store[real](out + i, times[real](a[i], b[i]))
 
 cdef void real_min(real *out, const real *a, const real *b, size_t n) noexcept nogil:
     for i in range(n):
@@ -120,16 +144,12 @@ cdef void real_divide(real *out, const real *a, const double *divisor, size_t n)
 
 
 cdef void half_sum(half *out, const half *a, const half *b, size_t n) noexcept nogil:
-    cdef float x
     for i in range(n):
-        x = widen[half](a + i)
-        narrow[half](out + i, x + first_nan[float](x, widen[half](b + i)))
+        narrow[half](out + i, plus[float](widen[half](a + i), widen[half](b + i)))
 
 cdef void half_prod(half *out, const half *a, const half *b, size_t n) noexcept nogil:
-    cdef float x
     for i in range(n):
-        x = widen[half](a + i)
-        narrow[half](out + i, x * first_nan[float](x, widen[half](b + i)))
+        narrow[half](out + i, times[float](widen[half](a + i), widen[half](b + i)))
 
 cdef void half_min(half *out, const half *a, const half *b, size_t n) noexcept nogil:
     for i in range(n):
