@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pycollective as pc
-from pycollective._bootstrap import launchers
+from pycollective._bootstrap import launchers, pmi
 from pycollective._bootstrap.settings import TRANSPORTS
 from pycollective._cli import bench_report, mpirun, output, run
 from pycollective._cli.arguments import UsageError, positive
@@ -72,6 +72,8 @@ def main(args: argparse.Namespace) -> int:
         return _start_ranks(args)
     if args.vs_mpi and not launch.has_mpi:
         raise UsageError("--vs-mpi needs ranks that mpirun started.")
+    if args.vs_mpi:
+        pmi.prepare(launch, asked=True)
     comm = pc.init(transport=args.transport)
     if args.n not in (None, comm.size):
         raise UsageError(

@@ -4,6 +4,9 @@ import os
 import sys
 from pathlib import Path
 
+from pycollective._bootstrap import launchers, pmi
+from pycollective._errors import CollectiveError
+
 USAGE = """usage: python -m pycollective.mpi (SCRIPT | -m MODULE | -c COMMAND) [ARGUMENT ...]
 
 Runs an mpi4py program with MPI.COMM_WORLD accelerated. Start it as you would start the program:
@@ -19,6 +22,11 @@ def main(arguments: list[str]) -> None:
         sys.exit(USAGE)
     if not first.startswith("-") and not os.path.exists(first):
         sys.exit(f"pycollective.mpi: there is no file {first!r}.")
+    try:
+        if "PMIX_RANK" in os.environ and (launch := launchers.detect()):
+            pmi.prepare(launch, asked=True)
+    except CollectiveError as error:
+        sys.exit(f"pycollective.mpi: {error}")
     # This interpreter has loaded NumPy, too early for a program that first sets OMP_NUM_THREADS.
     *options, module = sys.orig_argv[1 : -len(arguments)]
     if module == __package__:  # else -m is joined to it

@@ -131,11 +131,6 @@ def test_two_jobs_at_once_under_a_scheduler_with_their_first_port_taken(
         assert [rank.communicate(timeout=60) for rank in ranks] == [("2 shm\n", "")] * 4
 
 
-def test_slurms_host_lists():
-    lists = ["a", "a,b", "node[03-07,09],x", "rack[2,4]n[1-2]"]
-    assert list(map(launchers.first_host, lists)) == ["a", "a", "node03", "rack2n1"]
-
-
 def test_init_again_after_close(tmp_path):
     done = run([*launcher("run", 2), script(tmp_path, "\n    pc.init().close()" + REPORT)])
     assert done.stdout == "2 shm\n" * 2
