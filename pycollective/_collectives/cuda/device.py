@@ -64,18 +64,18 @@ def _by_nccl(context: Context, call: Call, x: Any, result: Any, shares: list[int
     target = source if total is None or not total.size else total.data.ptr  # which is not written
     steps: list[nccl.Step]
     if shares is None:
-        steps = [("allReduce", source, target, x.nbytes // unit, *how)]
+        steps = [("AllReduce", source, target, x.nbytes // unit, *how)]
         if call.collective == "reduce":
-            steps = [("reduce", source, target, x.nbytes // unit, *how, call.root)]
+            steps = [("Reduce", source, target, x.nbytes // unit, *how, call.root)]
     else:
         parts = [(a * x.itemsize, (b - a) * x.itemsize) for a, b in itertools.pairwise(shares)]
         steps = [
-            ("reduce", source + start, target, size // unit, *how, root)
+            ("Reduce", source + start, target, size // unit, *how, root)
             for root, (start, size) in enumerate(parts)
             if size
         ]
         if len({size for _, size in parts}) == 1:
-            steps = [("reduceScatter", source, target, parts[0][1] // unit, *how)]
+            steps = [("ReduceScatter", source, target, parts[0][1] // unit, *how)]
     if x.size:
         context.nccl.run(steps)
     if total is not None and call.op == "mean":

@@ -62,7 +62,7 @@ def _by_nccl(comm: Any, call: Call, steps: list[nccl.Step]) -> bool:
     def run() -> bool:
         if not transport.agree():
             return False
-        transport.run([(*step[:-1], nccl.byte_type(), step[-1]) for step in steps if step[-2]])
+        transport.run([(*step[:-1], nccl.BYTE, step[-1]) for step in steps if step[-2]])
         return True
 
     return call.algorithm is call.compress is None and comm._context.run(
@@ -89,11 +89,11 @@ def finish(
             sources = [Span(whole, a, b - a) for a, b in itertools.pairwise(starts)]
         steps: list[nccl.Step]
         if scatters:
-            steps = [("send", span.address, span.size, peer) for peer, span in enumerate(sources)]
-            steps.append(("recv", target.address, target.size, call.root))
+            steps = [("Send", span.address, span.size, peer) for peer, span in enumerate(sources)]
+            steps.append(("Recv", target.address, target.size, call.root))
         else:
             source = sources[0] if sources else target
-            steps = [("broadcast", source.address, target.address, target.size, call.root)]
+            steps = [("Broadcast", source.address, target.address, target.size, call.root)]
         if not _by_nccl(comm, call, steps):
             _spread_by_host(comm, call, sources, target, header.longest)
     return comm._context.or_refuse(lambda: outs.fill(out, result))
@@ -138,7 +138,7 @@ def _gather(comm: Any, call: Call, x: Any, out: Any) -> Any:
         if call.collective == "allgather":
             steps = [
                 (
-                    "broadcast",
+                    "Broadcast",
                     address if peer == comm.rank else to.address,
                     to.address,
                     to.size,
@@ -147,8 +147,8 @@ def _gather(comm: Any, call: Call, x: Any, out: Any) -> Any:
                 for peer, to in enumerate(targets)
             ]
         else:
-            steps = [("recv", span.address, span.size, peer) for peer, span in enumerate(targets)]
-            steps.append(("send", address, x.nbytes, call.root))
+            steps = [("Recv", span.address, span.size, peer) for peer, span in enumerate(targets)]
+            steps.append(("Send", address, x.nbytes, call.root))
         if not _by_nccl(comm, call, steps):
             _gather_by_host(comm, call, Span.of(source), targets, max(sizes))
     if not keeps:
@@ -185,7 +185,7 @@ def alltoall(comm: Any, call: Call, x: Any, rows: list[int], out: Any) -> Any:
         targets = _spans(result, received)
         steps: list[nccl.Step] = [
             (action, span.address, span.size, peer)
-            for action, spans in (("send", sources), ("recv", targets))
+            for action, spans in (("Send", sources), ("Recv", targets))
             for peer, span in enumerate(spans)
         ]
         if not _by_nccl(comm, call, steps):

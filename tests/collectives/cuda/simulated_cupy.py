@@ -3,9 +3,8 @@
 - Work on a stream runs as late as it may: only when the host waits for it.
 - Host code cannot read an array, and new memory holds rubbish.
 - Copies take only pinned host memory, and addresses inside an array of the current device.
-- NCCL's calls are carried out over a second communicator, and refuse two ranks on one GPU.
 
-It tests pycollective's own logic, and says nothing of how CuPy or NCCL behave.
+It tests pycollective's own logic, and says nothing of how CuPy behaves. NCCL is `simulated_nccl`.
 """
 
 import collections
@@ -20,9 +19,8 @@ import weakref
 import numpy as np
 
 log = collections.Counter()
-buses = {}  # by device id
 _thread = threading.local()
-_streams_by_pointer = weakref.WeakValueDictionary()
+streams_by_pointer = weakref.WeakValueDictionary()
 _memory = weakref.WeakValueDictionary()  # by (where, address)
 
 
@@ -32,7 +30,7 @@ def _allocate(size, where):
     return block
 
 
-def _at(address, size, where):
+def memory_at(address, size, where):
     assert any(
         owner == where and start <= address and address + size <= start + block.size
         for (owner, start), block in list(_memory.items())
@@ -46,7 +44,7 @@ class Device:
 
     @property
     def pci_bus_id(self):
-        return buses.get(self.id, f"0000:0{self.id}:00.0")
+        return f"0000:0{self.id}:00.0"
 
     def use(self):
         _thread.device = self.id
@@ -63,7 +61,7 @@ class Stream:
     def __init__(self, non_blocking=False):
         self.device, self.ptr = Device().id, id(self)
         self._work, self._queued, self._lock = collections.deque(), 0, threading.RLock()
-        _streams_by_pointer[self.ptr] = self
+        streams_by_pointer[self.ptr] = self
 
     def put(self, work):
         assert self.device == Device().id, "the stream is another device's"
@@ -81,13 +79,19 @@ class Stream:
     def wait_event(self, event):
         self.put(event.synchronize)
 
+    def is_ready(self):
+        """An NCCL kernel replaces this, since it has to wait for other ranks."""
+        return True
+
     def synchronize(self):
+        assert self.is_ready(), "this wait could not be interrupted"
         self._run(self._queued)
 
-    @property
-    def done(self):
+    def query(self):
+        if not self.is_ready():
+            return 600  # cudaErrorNotReady
         self.synchronize()
-        return not NcclCommunicator.stuck
+        return 0
 
     def __enter__(self):
         _streams(self.device).append(self)
@@ -122,7 +126,7 @@ class MemoryPointer:
         device = Device().id
 
         def copy():
-            pinned, own = _at(host, size, "pinned"), _at(self.ptr, size, device)
+            pinned, own = memory_at(host, size, "pinned"), memory_at(self.ptr, size, device)
             np.copyto(*((own, pinned) if upwards else (pinned, own)))
 
         stream.put(copy)
@@ -218,97 +222,16 @@ def zeros(shape, dtype):
     return asarray(np.zeros(shape, dtype))
 
 
-TYPES = ["INT8", "UINT8", "INT32", "UINT32", "INT64", "UINT64", "FLOAT16", "FLOAT32", "FLOAT64"]
-OPS = ["SUM", "PROD", "MAX", "MIN"]
-
-
-class NcclCommunicator:
-    wire = None  # a communicator of the same ranks
-    stuck = False  # as when a rank has died
-
-    def __init__(self, size, name, rank):
-        assert (size, name, rank) == (self.wire.size, b"id", self.wire.rank)
-        assert len(set(self.wire.allgather(Device().pci_bus_id))) == size, "Duplicate GPU detected"
-        self._device = Device().id
-
-    def _put(self, stream, work):
-        log["nccl"] += 1
-        assert _thread.grouped
-        if not self.stuck:
-            _streams_by_pointer[stream].put(work)
-
-    def _array(self, address, count, kind):
-        dtype = np.dtype(TYPES[kind].lower())
-        return _at(address, count * dtype.itemsize, self._device).view(dtype)
-
-    def _reduce(self, call, source, target, counts, kind, op, stream, **root):
-        def work():
-            result = call(self._array(source, counts[0], kind), OPS[op].lower(), **root)
-            if result is not None:
-                self._array(target, counts[1], kind)[...] = result
-
-        self._put(stream, work)
-
-    def allReduce(self, source, target, count, kind, op, stream):
-        self._reduce(self.wire.allreduce, source, target, (count, count), kind, op, stream)
-
-    def reduce(self, source, target, count, kind, op, root, stream):
-        self._reduce(self.wire.reduce, source, target, (count, count), kind, op, stream, root=root)
-
-    def reduceScatter(self, source, target, count, kind, op, stream):
-        counts = count * self.wire.size, count
-        self._reduce(self.wire.reduce_scatter, source, target, counts, kind, op, stream)
-
-    def broadcast(self, source, target, count, kind, root, stream):
-        def work():
-            x = self._array(source, count, kind) if root == self.wire.rank else None
-            self.wire.broadcast(x, root=root, out=self._array(target, count, kind))
-
-        self._put(stream, work)
-
-    def send(self, source, count, kind, peer, stream):
-        self._put(stream, lambda: self.wire.send(self._array(source, count, kind), peer))
-
-    def recv(self, target, count, kind, peer, stream):
-        def work():
-            self.wire.recv(peer, out=self._array(target, count, kind))
-
-        _thread.receives.append(lambda: self._put(stream, work))
-
-    def check_async_error(self):
-        pass
-
-    def abort(self):
-        log["aborts"] += 1
-
-
-def groupStart():
-    _thread.grouped, _thread.receives = True, []
-
-
-def groupEnd():
-    for put in _thread.receives:  # after the sends, since a group's calls progress together
-        put()
-    _thread.grouped = False
-
-
-def install(wire):
-    """Makes `import cupy` give the simulation. With no `wire`, it has no NCCL."""
-    NcclCommunicator.wire = wire
-    nccl = types.SimpleNamespace(
-        available=wire is not None,
-        get_unique_id=lambda: b"id",
-        NcclCommunicator=NcclCommunicator,
-        groupStart=groupStart,
-        groupEnd=groupEnd,
-        **{f"NCCL_{name}": code for names in (TYPES, OPS) for code, name in enumerate(names)},
-    )
+def install(has_nccl):
+    """Makes `import cupy` give the simulation."""
+    nccl = types.SimpleNamespace(available=has_nccl)
     cuda = types.SimpleNamespace(
         Device=Device,
         Stream=Stream,
         get_current_stream=get_current_stream,
         alloc_pinned_memory=lambda size: _allocate(size, "pinned"),
         nccl=nccl,
+        runtime=types.SimpleNamespace(streamQuery=lambda ptr: streams_by_pointer[ptr].query()),
     )
     cupy = types.SimpleNamespace(
         ndarray=ndarray, empty=empty, zeros=zeros, asarray=asarray, cuda=cuda

@@ -1,15 +1,13 @@
 """CuPy arrays: the staging and routing logic on a simulated device, and the same checks on GPUs."""
 
-import functools
-import sys
-
 import numpy as np
 import pytest
 
 import pycollective as pc
 from pycollective import train
 from pycollective._values import devices
-from tests.collectives.cuda import simulated_cupy
+from tests import gpus
+from tests.collectives.cuda import simulated_nccl
 from tests.collectives.cuda.simulated_cupy import log
 from tests.processes import ROOT, launcher, run
 from tests.test_examples import blocks
@@ -24,14 +22,6 @@ def library(cupy):
         return x.get()
 
     return arrays_job.Library(cupy.ndarray, cupy.asarray, read)
-
-
-def simulate(comm, route):
-    """Each rank works on a device other than 0, so that a slip to the default one shows."""
-    devices.CHUNK_BYTES = CHUNK
-    cupy = simulated_cupy.install(None if route == "no nccl" else comm.split(0))
-    cupy.cuda.Device(1 if route == "shared" else 1 + comm.rank).use()
-    return cupy
 
 
 def training(comm, cupy):
@@ -72,8 +62,9 @@ def everything(comm, cupy):
     lib.same(comm.allreduce(x, "max"), np.array([np.nan, comm.size - 1]))
 
 
-def simulated_job(comm, route):
-    cupy = simulate(comm, route)
+def simulated_job(comm, route, folder):
+    devices.CHUNK_BYTES = CHUNK
+    cupy = gpus.simulate(comm, route, folder)
     everything(comm, cupy)
     assert 0 < log["largest copy"] <= CHUNK
 
@@ -87,6 +78,8 @@ def simulated_job(comm, route):
             routes.append((bool(log["nccl"]), bool(log["copies"])))
             for array in result if isinstance(result, list) else [result]:
                 assert array is None or array.device.id == home
+    comm.close()
+    assert not simulated_nccl.broken and not simulated_nccl.communicators
     return set(routes)
 
 
@@ -98,67 +91,61 @@ def simulated_job(comm, route):
         pytest.param("no nccl", 2, "tcp", marks=pytest.mark.heavy),
     ],
 )
-def test_on_a_simulated_device(route, size, transport):
+def test_on_a_simulated_device(route, size, transport, tmp_path):
     routes = pc.run(
-        simulated_job, size, (route,), transport=transport, allow_pickle=False, timeout=60
+        simulated_job, size, (route, tmp_path), transport=transport, allow_pickle=False, timeout=60
     )
     assert routes == [{(route == "own", route != "own")}] * size
 
 
-def faults(comm):
-    cupy = simulate(comm, "own")
-    x = cupy.asarray(np.ones(4))
-    for name in ("allreduce", "allgather"):
-        with pytest.raises(pc.MismatchError, match="GPU array"):
-            getattr(comm.split(0), name)(np.ones(4) if comm.rank else x)
-    assert not log["nccl"]
-
-    comm.allreduce(x)
-    comm.barrier()
-    simulated_cupy.NcclCommunicator.stuck = True
-    if comm.rank:
-        simulated_cupy.NcclCommunicator.check_async_error = lambda self: 1 / 0
-    with pytest.raises((pc.PeerError, ZeroDivisionError)[comm.rank], match="division"):
-        comm.allreduce(x)
-    return log["aborts"]
-
-
-def test_a_mismatch_never_reaches_nccl_and_a_fault_aborts_it():
-    assert pc.run(faults, 2, timeout=60) == [1, 1]
-
-
-@functools.cache
-def gpu_count():
-    code = "import cupy; print(cupy.cuda.runtime.getDeviceCount())"
-    return int(run([sys.executable, "-c", code], check=False).stdout or 0)
-
-
-def need_gpus(count):
-    if gpu_count() < count:
-        pytest.skip(f"it needs CuPy and {count} GPU{'s' * (count > 1)}")
-
-
-def gpu_job(comm, own_gpus):
-    import cupy
-
-    cupy.cuda.Device(comm.rank * own_gpus).use()
+def gpu_job(comm, route):
+    cupy = gpus.use(comm, route)
     everything(comm, cupy)
     x = cupy.full(3 * devices.CHUNK_BYTES // 4 + 5, comm.rank + 1, "float32")
-    assert bool((comm.allreduce(x) == 3).all()) and bool((comm.allgather(x)[1] == 2).all())
-    return bool(comm._group.context.nccl._cliques), cupy.cuda.nccl.available
+    sent = comm.stats().bytes_sent
+    assert bool((comm.allreduce(x) == comm.size * (comm.size + 1) // 2).all())
+    assert bool((comm.allgather(x)[-1] == comm.size).all())
+    return comm.stats().bytes_sent - sent > x.nbytes / 2, gpus.nccl_threads()
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("gpus", [1, 2])
-def test_on_gpus(gpus):
-    need_gpus(gpus)
-    for used_nccl, has_nccl in pc.run(gpu_job, 2, (gpus == 2,), timeout=120):
-        assert used_nccl == (gpus == 2 and has_nccl)
+@gpus.needed
+@pytest.mark.parametrize(("route", "size"), [("shared", 2), ("own", 1), ("own", 2), ("own", 3)])
+def test_on_gpus(route, size):
+    expected = (True, 0) if route == "shared" else (False, 1)
+    assert pc.run(gpu_job, size, (route,), timeout=120) == [expected] * size
 
 
-@pytest.mark.heavy
+def torch_job(comm):
+    import torch
+
+    cupy = gpus.use(comm, "own")
+    device = torch.device("cuda", cupy.cuda.Device().id)
+    x = torch.full((1000,), comm.rank + 1.0, device=device)
+    with pytest.raises(TypeError, match=r"cupy\.from_dlpack"):
+        comm.allreduce(x)
+    view = cupy.from_dlpack(x.detach())
+    comm.allreduce(view, out=view)
+    assert x.tolist() == [3] * 1000
+
+    for dtype in (torch.float32, torch.bfloat16):
+        model = torch.nn.Linear(3, 2, device=device, dtype=dtype)
+        averager = train.ParameterAverager(model.parameters(), comm)
+        start = model.weight.detach().clone()
+        with torch.no_grad():
+            model.weight += comm.rank
+        averager.step()
+        averager.finish()
+        torch.testing.assert_close(model.weight.detach(), start + 0.5, atol=0.02, rtol=0)
+
+
+@gpus.needed
+def test_torch_tensors_on_a_gpu():
+    gpus.require(gpus.is_true("torch", "torch.cuda.is_available()"), "torch with CUDA")
+    pc.run(torch_job, 2, timeout=120)
+
+
+@gpus.needed
 def test_the_example_and_the_manual_on_a_gpu(tmp_path):
-    need_gpus(1)
-    assert "agree" in run([*launcher("mpirun", 2), ROOT / "examples" / "on_cupy.py"]).stdout
+    assert "agree" in run([*launcher("run", 2), ROOT / "examples" / "on_cupy.py"]).stdout
     (tmp_path / "page.py").write_text("\n".join(blocks(ROOT / "docs" / "systems" / "cupy.md")))
-    run([*launcher("mpirun", 2), tmp_path / "page.py"])
+    run([*launcher("run", 2), tmp_path / "page.py"])

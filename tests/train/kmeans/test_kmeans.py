@@ -1,5 +1,6 @@
 """k-means, against scikit-learn's on all the rows."""
 
+import importlib
 import pickle
 import sys
 import time
@@ -17,6 +18,7 @@ import pycollective as pc
 from pycollective import train
 from pycollective.train._base.arguments import on_host
 from pycollective.train._kmeans import gpu, partition, points
+from tests import gpus
 from tests.train.kmeans import strict_cupy
 
 ROWS, RNG = 900, np.random.default_rng(0)
@@ -196,16 +198,14 @@ def test_a_rank_that_is_really_slow_gives_up_rows():
     assert everyone[1][1] < ROWS / 4
 
 
-@pytest.fixture(params=["a stand-in", "a real GPU"])
+@pytest.fixture(params=["a stand-in", pytest.param("a real GPU", marks=gpus.MARKS)])
 def cupy(request, monkeypatch):
     monkeypatch.setattr(gpu, "CHUNK_NUMBERS", 2000)
     if request.param == "a stand-in":
         monkeypatch.setitem(sys.modules, "cupy", strict_cupy.module())
         return sys.modules["cupy"]
-    cupy = pytest.importorskip("cupy", reason="it needs CuPy and a GPU")
-    if not cupy.is_available():
-        pytest.skip("CuPy finds no GPU")
-    return cupy
+    gpus.require_one()
+    return importlib.import_module("cupy")
 
 
 def test_cupy_input(cupy):
@@ -223,6 +223,16 @@ def test_cupy_input(cupy):
         model.predict(cupy.asarray(BLOBS * np.nan))
     with pytest.raises(ValueError, match="has 7 features"):
         model.predict(cupy.asarray(X))
+
+
+def beside_a_host(comm):
+    cupy = gpus.use(comm, "shared")
+    return balanced(comm, "weighted", cupy.asarray if comm.rank else np.asarray)[0]
+
+
+@gpus.needed
+def test_ranks_with_and_without_a_real_gpu():
+    check_ranks("weighted", pc.run(beside_a_host, 3, timeout=120))
 
 
 def unequal(estimator):
