@@ -37,6 +37,7 @@ class Job(NamedTuple):
     trace: Trace | None = None
     threads: int = 1  # consecutive ranks that are one process
     supervised: bool = False  # its ranks are those of one of our launchers
+    names: tuple[str, ...] = ()  # by rank, what its launcher calls it, if that is one of ours
 
 
 def _agree(infos: list[dict[str, Any]], field: str, label: str) -> None:

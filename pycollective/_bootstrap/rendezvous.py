@@ -29,6 +29,25 @@ _DIAL_ERRORS = {
 }
 
 
+def listen_at(address: Address) -> socket.socket:
+    """Opens rank 0's port."""
+    try:
+        hosts = network.resolve(address.host)
+        # Many systems resolve their own name to 127.0.1.1, though other hosts resolve it well.
+        misleading = network.is_loopback(hosts[0]) and address.host not in (*hosts, "localhost")
+        host, (*earlier, last) = None if misleading else hosts[0], address.ports
+        for port in earlier:
+            with contextlib.suppress(OSError):
+                return network.listen(host, port)
+        return network.listen(host, last)
+    except OSError as error:
+        hint = {
+            errno.EADDRINUSE: "The port is in use, by another job or another rank 0.",
+            errno.EADDRNOTAVAIL: "The address must be one of rank 0's own host.",
+        }.get(error.errno or 0, str(error))
+        raise CollectiveError(f"Rank 0 cannot listen on {address}. {hint}", [0]) from error
+
+
 class Rendezvous:
     def __init__(
         self,
@@ -67,7 +86,7 @@ class Rendezvous:
         """Returns once this rank is connected. Rank 0 may have been handed its listener."""
         if self._endpoint.rank == 0:
             unused = listener is not None and listener.fileno() >= 0
-            self._admit_all(listener if listener and unused else self._listen())
+            self._admit_all(listener if listener and unused else listen_at(self._address))
         else:
             self._connections[0] = self._dial()
             patience = self._deadline - time.monotonic()
@@ -101,25 +120,6 @@ class Rendezvous:
         for _ in ticks(deadline):
             self._watch()
             yield
-
-    def _listen(self) -> socket.socket:
-        try:
-            hosts = network.resolve(self._host)
-            # Many systems resolve their own name to 127.0.1.1, though other hosts resolve it well.
-            misleading = network.is_loopback(hosts[0]) and self._host not in (*hosts, "localhost")
-            host, (*earlier, last) = None if misleading else hosts[0], self._address.ports
-            for port in earlier:
-                with contextlib.suppress(OSError):
-                    return network.listen(host, port)
-            return network.listen(host, last)
-        except OSError as error:
-            hint = {
-                errno.EADDRINUSE: "The port is in use, by another job or another rank 0.",
-                errno.EADDRNOTAVAIL: "The address must be one of rank 0's own host.",
-            }.get(error.errno or 0, str(error))
-            raise CollectiveError(
-                f"Rank 0 cannot listen on {self._address}. {hint}", [0]
-            ) from error
 
     def _admit_all(self, listener: socket.socket) -> None:
         endpoint = self._endpoint
