@@ -49,7 +49,7 @@ docs: install $(VENV)/.sphinx
 
 # The suite under ASan and UBSan, then its threads and control plane under TSan (gcc).
 sanitize: install
-	$(VENV)/bin/python -m pip install --quiet cython 'setuptools>=77'
+	$(VENV)/bin/python -m pip install --quiet 'cython>=3.3' 'setuptools>=77.0.3'
 	tests/sanitize.sh
 
 # Each script says which targets it missed. All of them run, and any miss fails the make.
@@ -123,7 +123,7 @@ $(VENV)/.installed: $(VENV)/.compiled
 	@touch $@
 
 $(VENV)/.builders: $(VENV)/.installed
-	$(VENV)/bin/python -m pip install --quiet cython 'setuptools>=77' build auditwheel patchelf 'ziglang==0.17.*'
+	$(VENV)/bin/python -m pip install --quiet 'cython>=3.3' 'setuptools>=77.0.3' build auditwheel patchelf 'ziglang==0.17.*'
 	touch $@
 
 # Pinned, since the tests use parts of Ray and Dask that are not public.

@@ -55,6 +55,6 @@ PC_PRODUCTS(pc_double_products, double, __m256d, pd)
 PC_PRODUCTS(pc_float_products, float, __m256, ps)
 #else
 #define pc_has_products() 0
-#define pc_double_products(...) ((void)0)
-#define pc_float_products(...) ((void)0)
+static inline void pc_double_products(const void *x, ...) { (void)x; }
+#define pc_float_products pc_double_products
 #endif

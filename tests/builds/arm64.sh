@@ -33,7 +33,7 @@ make_environment() {
     printf '#!/bin/sh\nexec qemu-aarch64 -cpu neoverse-n1 -L "%s" -0 "$0" "%s" "$@"\n' "$root" "$root/usr/bin/$name" \
         > "$venv/bin/python"
     chmod +x "$venv/bin/python"
-    ln -sf "$(command -v mpirun)" "$venv/bin/mpirun"
+    ln -sf "$(command -v mpirun)" "$(command -v hydra_pmi_proxy)" "$venv/bin" # the launcher need not be emulated
     python tests/builds/requirements.py > "$folder/requirements.txt"
     python -m pip install --quiet --upgrade --target "$packages" --python-version "${name#python}" \
         --only-binary :all: --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 \

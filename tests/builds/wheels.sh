@@ -27,7 +27,7 @@ check() (
     for launcher in "mpirun -np 2 python" "pycollective run -n 2"; do
         output=$($launcher train.py)
         echo "$output"
-        [[ $output =~ "1797 rows, 2 ranks on shm, accuracy 98." ]]
+        [[ $output == *"1797 rows, 2 ranks on shm, accuracy 98."* ]]
     done
     # The example uses few of the compiled modules.
     python -c 'import importlib, importlib.metadata
