@@ -28,6 +28,7 @@ from pycollective.train._base.collective import Collective, unit
 from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._stats.scorers import Scorer
 from pycollective.train._storage.checkpoint import PathLike
+from pycollective.train._storage.memory import Memory
 
 E = TypeVar("E", bound="Estimator")
 Matrix = Any  # a 2-d array or a CSR matrix, of float32 or float64
@@ -46,11 +47,12 @@ class Rows(NamedTuple):
 
 
 class Monitor(NamedTuple):
-    """What watches a fit: a progress callback, a checkpoint file, and rows to validate on."""
+    """What watches a fit: a progress callback, its checkpoints, and rows to validate on."""
 
     progress: Callable[[int, float], object] | None = None  # takes the iteration and the objective
     checkpoint: PathLike | None = None
     validation: tuple[Any, Any, Any] | None = None  # X, y and weights or None; for the trees
+    memory: Memory | None = None
 
 
 class FitResult(NamedTuple):

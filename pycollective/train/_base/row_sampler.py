@@ -27,17 +27,17 @@ class RowSampler:
     def __init__(self, comm: pc.Communicator, rows: int, seed: int) -> None:
         self._comm, self._seed, self._rows = comm, seed, rows
         self._first = sum(comm.allgather(rows)[: comm.rank])
-        self._draws = 0
+        self.draws = 0
 
     def hashes(self) -> Hashes:
         """Hashes the seed, the number of this draw, and each row's global index.
 
         SplitMix64 is one-to-one, so no two rows have the same hash.
         """
-        self._draws += 1
+        self.draws += 1
         x = np.arange(self._first, self._first + self._rows, dtype=np.uint64)
         x *= np.uint64(0x9E3779B97F4A7C15)
-        x += np.random.SeedSequence([self._seed, self._draws]).generate_state(1, np.uint64)
+        x += np.random.SeedSequence([self._seed, self.draws]).generate_state(1, np.uint64)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
             x ^= x >> np.uint64(shift)
             x *= np.uint64(factor)

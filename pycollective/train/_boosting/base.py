@@ -333,7 +333,8 @@ class Boosting(TreeInputs):
         grower = self._grower(comm, sampler, rows, train_rows, training, kinds)
         X_validation = for_walking(held_out.X)
 
-        file = Checkpoint(monitor.checkpoint, comm, "boosting", self._problem(kinds, own))
+        problem = self._problem(kinds, own)
+        file = Checkpoint(monitor.checkpoint, comm, "boosting", problem, monitor.memory)
         saved = file.load((loss.outputs,), self.max_iter)
         history = History.of(saved) if saved else self._earlier(rows.X.shape[1])
         history = history or History(comm.broadcast(training.best_constant()))

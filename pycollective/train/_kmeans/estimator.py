@@ -48,6 +48,10 @@ def _points(X: Matrix, weights: Floats) -> Points:
     return gpu.GpuPoints(X, weights) if is_cupy(X) else host_points(X, weights)
 
 
+def _as_json(run: State) -> list[Any]:
+    return [run.x.tolist(), run.iteration, {"settled": run.solver["settled"]}]
+
+
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):  # type: ignore[misc]
     """k-means clustering of the rows of all ranks, with scikit-learn's interface.
 
@@ -257,8 +261,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
         points, seed = _points(rows.X, rows.weights), common_seed(comm, self.random_state)
         spread = Spread.of(comm, points) if self.tol or self.verbose or any(monitor) else None
-        partition, sampler, best = Partition(comm, points), RowSampler(comm, count, seed), None
-        file = Checkpoint(monitor.checkpoint, comm, "k-means", self._settings())
+        partition, sampler = Partition(comm, points), RowSampler(comm, count, seed)
+        file = Checkpoint(monitor.checkpoint, comm, "k-means", self._settings(), monitor.memory)
         state = file.load((self.n_clusters, width), self.max_iter)
         if state and spread:
             # Version 1 summed sparse rows' squares with an error in proportion to the mean's.
@@ -266,15 +270,27 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             slack = 1e-14 * spread.weight * float(spread.mean @ spread.mean) * inexact
             file.verify(state, spread.squares, slack)
             state = state._replace(objective=spread.squares)
-        for run in range(runs):
-            if run or not state:
-                start = self._start(comm, points, sampler, (seed + run) % 2**32)
-                state = State(start, 0, spread.squares if spread else 0, {"settled": False})
-            state = self._run(comm, partition, state, spread, file, monitor)
+
+        def judged(state: State) -> tuple[float, State, Any, Any]:
             centres = state.x.astype(np.float64 if doubles else np.float32)
             inertia = label_rows(comm, partition, centres.astype(np.float64))
-            if best is None or inertia < best[0] * (1 - 1e-12):  # and not by rounding alone
-                best = inertia, state, centres, partition.own_labels()
+            return inertia, state, centres, partition.own_labels()
+
+        first, best = 0, None
+        if state and "run" in state.solver:
+            first, sampler.draws, leader = (state.solver[key] for key in ("run", "draws", "best"))
+            best = leader and judged(State(np.array(leader[0]), leader[1], 0, leader[2]))
+        for run in range(first, runs):
+            if run > first or not state:
+                start = self._start(comm, points, sampler, (seed + run) % 2**32)
+                state = State(start, 0, spread.squares if spread else 0, {"settled": False})
+                if runs > 1 and monitor.memory:
+                    leader = best and _as_json(best[1])
+                    state.solver.update(run=run, draws=sampler.draws, best=leader)
+            state = self._run(comm, partition, state, spread, file, monitor)
+            found = judged(state)
+            if best is None or found[0] < best[0] * (1 - 1e-12):  # and not by rounding alone
+                best = found
         assert best
         self.inertia_, state, self.cluster_centers_, labels = best
         self.n_iter_, self.labels_ = state.iteration, copier_to(rows.X)(labels)
@@ -316,7 +332,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         while state.iteration < self.max_iter and not state.solver["settled"]:
             step = next(run)
             settled = bool(not step.changed or step.shift <= least)
-            state = State(step.centres, state.iteration + 1, state.objective, {"settled": settled})
+            solver = {**state.solver, "settled": settled}
+            state = State(step.centres, state.iteration + 1, state.objective, solver)
             file.save(state)
             if spread and monitor.progress:
                 monitor.progress(state.iteration, spread.inertia(step))

@@ -75,7 +75,7 @@ class _Fit:
         self._iterations = 0
         self._first_norm = 0.0  # of the gradient, where the first stage began
         self._recent: list[float] = []  # the objectives of the last quarter of the iterations
-        self._file = Checkpoint(monitor.checkpoint, comm, "L-BFGS")
+        self._file = Checkpoint(monitor.checkpoint, comm, "L-BFGS", memory=monitor.memory)
 
     def model(self) -> tuple[Floats, Floats]:
         """Returns the coefficients of all columns, and the intercepts."""
@@ -125,10 +125,10 @@ class _Fit:
         self._file.verify(saved, self._comm.allreduce(own))
         return stage
 
-    def _save(self, stage: int, objective: float, last: bool = False) -> None:
+    def _state(self, stage: int, objective: float) -> State:
         x = np.column_stack(self.model()[: 1 + self._intercept])
         solver = {"first_gradient_norm": self._first_norm, "stage": stage, "recent": self._recent}
-        self._file.save(State(x, self._iterations, objective, solver), last=last)
+        return State(x, self._iterations, objective, solver)
 
     def _free_columns(self) -> NDArray[np.intp]:
         """Returns the columns whose weight may be other than zero.
@@ -174,15 +174,17 @@ class _Fit:
             self.weights[places] = exchange.whole(run.point.x.reshape(-1, outputs) * inverses)
             self._iterations = run.iteration
 
+        def state() -> State:
+            adopt()
+            return self._state(stage, run.point.value)
+
         def window() -> int:
             return max(run.iteration // 4, 3) + 1
 
         def report() -> None:
             if early:
                 self._recent = [*self._recent, run.point.value][-window() :]
-            if self._monitor.checkpoint:
-                adopt()
-                self._save(stage, run.point.value)
+            self._file.save(state)
             if self._monitor.progress:
                 self._monitor.progress(run.iteration, run.point.value)
 
@@ -201,8 +203,8 @@ class _Fit:
         converged, message = run.descend(max_iter, tol, report, enough)
         adopt()
         # Without an iteration left, the checkpoint stays at the stage where they ran out.
-        if self._monitor.checkpoint and done < max_iter:
-            self._save(stage, run.point.value, last=True)
+        if done < max_iter:
+            self._file.save(lambda: self._state(stage, run.point.value), last=True)
         return FitResult(run.point.value, run.iteration, converged, message)
 
 

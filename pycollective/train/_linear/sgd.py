@@ -284,7 +284,7 @@ class SGDClassifier(LinearClassifier):
         every = self.every or max(LEAST_AUTOMATIC_ROWS, 4 * width * total // max(cells, 1))
         seed = comm.broadcast(int(check_random_state(self.random_state).randint(2**31)))
 
-        file = Checkpoint(monitor.checkpoint, comm, "SGD", self._settings())
+        file = Checkpoint(monitor.checkpoint, comm, "SGD", self._settings(), monitor.memory)
         state = State(descent.w, 0, math.inf, FIRST_SOLVER_STATE)
         if saved := file.load(descent.w.shape, self.max_iter):
             state = descent.resume(comm, file, saved)

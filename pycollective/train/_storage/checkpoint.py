@@ -1,4 +1,6 @@
-"""Saves a run's progress on rank 0's disk, in a form that does not depend on the number of ranks.
+"""Saves a run's progress, in a form that does not depend on the number of ranks.
+
+It goes to a file on rank 0's disk, and in an elastic job to every rank's memory.
 
 Format versions 1 and 2 differ only for the linear models. In version 2, `x` is always for the
 original columns, L-BFGS records its stage, and the objective is that of the rows as the solver sees
@@ -9,7 +11,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ import pycollective as pc
 from pycollective.train._base.arguments import Floats
 from pycollective.train._base.consistency import all_or_raise
 from pycollective.train._storage import archive
+from pycollective.train._storage.memory import Memory, Record
 
 VERSION = 2
 # Every iteration is saved until that has taken this long, and from then on this share of the time.
@@ -38,9 +41,10 @@ class State(NamedTuple):
 
 
 class Checkpoint:
-    """Saves and loads a State. The methods are collective, and do nothing without a path.
+    """Saves and loads a State. The methods are collective, and do nothing without a path or memory.
 
-    A file is loaded only under the `settings` that it was saved with.
+    A file is loaded only under the `settings` that it was saved with, and only if the memory, which
+    is never older, is empty.
     """
 
     def __init__(
@@ -49,16 +53,23 @@ class Checkpoint:
         comm: pc.Communicator,
         method: str,
         settings: Mapping[str, Any] | None = None,
+        memory: Memory | None = None,
     ) -> None:
         fixed = {k: v for k, v in (settings or {}).items() if k not in MAY_CHANGE}
         # As the file has them: it turns the keys of a class_weight into text.
         self._settings = fixed if path is None else json.loads(json.dumps(fixed))
         self._path = None if path is None else Path(path)
-        self._comm, self._method = comm, method
+        self._comm, self._method, self._memory = comm, method, memory
+        self._from_memory = False
         self._began, self._spent = time.monotonic(), 0.0
 
     def load(self, shape: tuple[int, ...], max_iter: int) -> State | None:
-        """Returns the saved state, or None if there is no file."""
+        """Returns the saved state, or None if there is none."""
+        if self._memory and (record := self._memory.load()):
+            self._from_memory, (header, x) = True, record
+            if x.shape != shape:
+                raise self._foreign(f"its weights had the shape {x.shape}, and now have {shape}")
+            return State(x, header["iteration"], header["objective"], header["solver"])
         if (path := self._path) is None:
             return None
 
@@ -98,27 +109,39 @@ class Checkpoint:
                 f"{objective:.9g}, so the data or the settings differ"
             )
 
-    def save(self, state: State, *, last: bool = False) -> None:
-        """Writes the state, unless saving has used up its share of time and it is not the last."""
-        if (path := self._path) is None:
+    def save(self, state: State | Callable[[], State], *, last: bool = False) -> None:
+        """Saves the state, unless saving has used up its share of time and it is not the last.
+
+        A state that is dear to make can be given as a function, which may be collective.
+        """
+        if not (self._path or self._memory):
             return
 
+        def record() -> Record:
+            x, iteration, objective, solver, _ = state() if callable(state) else state
+            header = {"method": self._method, "iteration": iteration, "objective": objective}
+            return {**header, "solver": solver}, x
+
+        if self._path:
+            state = state() if callable(state) else state
+            self._write(self._path, *record(), last)
+        if self._memory:
+            self._memory.save(record, last)
+
+    def _write(self, path: Path, header: dict[str, Any], x: Floats, last: bool) -> None:
         def write() -> None:
             now = time.monotonic()
             affordable = self._spent < FREE_SECONDS + TIME_SHARE * (now - self._began)
             if self._comm.rank == 0 and (last or affordable):
-                header = {
-                    "method": self._method,
-                    "iteration": state.iteration,
-                    "objective": state.objective,
-                    "solver": {**state.solver, "settings": self._settings},
-                }
-                archive.write(path, "checkpoint", VERSION, header, {"x": state.x})
+                solver = {**header["solver"], "settings": self._settings}
+                archive.write(path, "checkpoint", VERSION, {**header, "solver": solver}, {"x": x})
                 self._spent += time.monotonic() - now
 
         all_or_raise(self._comm, write)
 
     def _foreign(self, reason: str) -> ValueError:
+        if self._from_memory:
+            return ValueError(f"The ranks read the data again, and it is not the same: {reason}.")
         return ValueError(
             f"The checkpoint {self._path} is of another problem: {reason}. Delete it to start anew."
         )

@@ -6,8 +6,11 @@ momentum gives DiLoCo (Douillard and others, 2023).
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 import pycollective as pc
 from pycollective.train._base.arguments import check_choice, check_integer, check_real, on_host
@@ -18,6 +21,7 @@ from pycollective.train._sync.parameters import Parameters
 
 # A warm-up from a rate of 0, or gradients that accumulate, change nothing for some steps.
 IDLE_STEPS = 100
+STATE = ("parameters", "momentum", "residual", "shapes", "rank")
 IN_PLACE = (
     "An update must change the arrays in place, as `w -= step` and `w[...] = new` do. "
     "`w = w - step` makes a new array, which is not averaged."
@@ -175,6 +179,100 @@ class ParameterAverager:
         with self._params.device:
             while self._average(working=False):
                 pass
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Return a copy of the state after the last averaging, outer momentum included.
+
+        It does not communicate. Steps since that averaging are left out, so call it after `finish`,
+        or after a multiple of `every` steps.
+
+        Returns
+        -------
+        dict of ndarray
+            What `load_state_dict` takes. It can be kept in the state of `pycollective.elastic`, or
+            written by `np.savez`.
+
+        Raises
+        ------
+        MemoryError
+            If the host has no room for the copy.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pycollective import train
+        >>> w = np.zeros(2)
+        >>> averager = train.ParameterAverager([w], None, outer_momentum=0.5)
+        >>> w += 1
+        >>> averager.step()
+        >>> averager.state_dict()["momentum"].tolist()
+        [1.0, 1.0]
+        """
+        vectors = {
+            "parameters": self._agreed,
+            "momentum": self._velocity if self._momentum else (),
+            "residual": self._feedback.residual if self._feedback else (),
+        }
+        state = {name: np.array(on_host(vector)) for name, vector in vectors.items()}
+        return {**state, "shapes": self._params.shapes.copy(), "rank": np.array(self._comm.rank)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Set the arrays and the outer momentum to a saved state, on any number of ranks.
+
+        Collective. Every rank passes a state, and all take rank 0's arrays and momentum. What
+        "int8" had yet to carry over is taken up only by the rank of the number that saved it.
+
+        Parameters
+        ----------
+        state : mapping
+            What `state_dict` returned, for arrays of the same shapes.
+
+        Raises
+        ------
+        ValueError
+            On every rank, if a state is not an averager's, is for other shapes, or has a momentum
+            while `outer_momentum` is 0. Nothing has then changed.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pycollective import train
+        >>> saved = train.ParameterAverager([np.ones(2)], None).state_dict()
+        >>> w = np.zeros(2)
+        >>> train.ParameterAverager([w], None).load_state_dict(saved)
+        >>> w.tolist()
+        [1.0, 1.0]
+        """
+        parameters, momentum, residual = all_or_raise(self._comm, lambda: self._checked(state))
+        parameters, momentum = self._comm.broadcast((parameters, momentum))
+
+        def restore(vector: Any, saved: NDArray[Any]) -> None:
+            vector[...] = self._params.from_host(saved) if saved.size else 0
+
+        with self._params.device:
+            restore(self._agreed, parameters)
+            if self._momentum:
+                restore(self._velocity, momentum)
+            if self._feedback:
+                restore(self._feedback.residual, residual)
+            self._params.write(self._agreed)
+        self._steps, self._samples = 0, 0.0
+
+    def _checked(self, state: Mapping[str, Any]) -> tuple[NDArray[Any], ...]:
+        """Returns a saved state's parameters, its momentum, and this rank's residual."""
+        if not isinstance(state, Mapping) or not all(name in state for name in STATE):
+            raise ValueError(f"state must be what state_dict returned, with {', '.join(STATE)}.")
+        parameters, momentum, residual, shapes, rank = (np.asarray(state[name]) for name in STATE)
+        whole = self._agreed.shape
+        if (
+            not np.array_equal(shapes, self._params.shapes)
+            or parameters.shape != whole
+            or not {momentum.shape, residual.shape} <= {whole, (0,)}
+        ):
+            raise ValueError("state was saved for arrays of other shapes than params has.")
+        if momentum.size and not self._momentum:
+            raise ValueError("state has an outer momentum, which outer_momentum=0 would drop.")
+        return parameters, momentum, residual if rank == self._comm.rank else residual[:0]
 
     def _average(self, working: bool) -> bool:
         """Does one round of averaging. Returns whether any rank is still stepping."""

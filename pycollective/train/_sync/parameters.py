@@ -59,6 +59,7 @@ class Parameters:
         self._places = list(itertools.starmap(slice, itertools.pairwise(ends)))
         names = self._names = list(map(_dtype_name, self._params))
         self._dtype = np.result_type(np.float32, *{"float64", "float128"}.intersection(names))
+        self.shapes = np.array([n for param in self._params for n in (param.ndim, *param.shape)])
         self.description = {
             "CuPy arrays": on_gpu,
             "len(params)": len(names),

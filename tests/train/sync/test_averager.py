@@ -38,7 +38,30 @@ def job(comm):
         train.ParameterAverager([np.zeros(2, int if comm.rank else float)], comm)
     results["small beside large"] = small_beside_large(comm)
     results["rebinding"] = {name: outcome(comm, loop) for name, loop in LOOPS.items()}
+    results["restored"] = {kind: restored(comm, kind) for kind in (None, "int8")}
     return results
+
+
+def restored(comm, compress):
+    """Returns the weights of an unbroken run, and of one that is saved and loaded halfway."""
+
+    def rounds(state, count):
+        w = np.full((300, 2), 0.0 if state else 1000.0)
+        options = {"every": 2, "compress": compress, **CASES["nesterov"]}
+        averager = train.ParameterAverager([w], comm, **options)
+        if state:
+            averager.load_state_dict(state)
+        for _ in range(2 * count):
+            update(w, comm.rank)
+            averager.step()
+        saved = averager.state_dict()
+        update(w, comm.rank)
+        with pytest.raises(ValueError, match="what state_dict returned"):
+            averager.load_state_dict({} if comm.rank else saved)
+        averager.finish()  # which must not show in what was saved
+        return saved
+
+    return rounds(None, 6)["parameters"], rounds(rounds(None, 3), 3)["parameters"]
 
 
 def small_beside_large(comm):
@@ -179,3 +202,26 @@ def test_int8_carries_its_rounding_error_over(ranks):
     w = ranks[0]["small beside large"]
     np.testing.assert_allclose(w, np.resize([200, 0.2], 1000), atol=0.03)
     assert all(np.array_equal(results["small beside large"], w) for results in ranks)
+
+
+@pytest.mark.parametrize("compress", [None, "int8"])
+def test_a_loaded_state_goes_on_to_the_same_bits(ranks, compress):
+    for rank in ranks:
+        assert np.array_equal(*rank["restored"][compress])
+
+
+def test_a_state_is_loaded_from_a_file_and_only_where_it_fits(tmp_path):
+    w = np.zeros((2, 3))
+    averager = train.ParameterAverager([w], None, outer_momentum=0.5)
+    w += 1
+    averager.step()
+    np.savez(tmp_path / "state.npz", **averager.state_dict())
+    with np.load(tmp_path / "state.npz") as state:
+        other = np.zeros((2, 3))
+        with pytest.raises(ValueError, match="other shapes"):
+            train.ParameterAverager([other.T], None, outer_momentum=0.5).load_state_dict(state)
+        with pytest.raises(ValueError, match="outer_momentum=0 would drop"):
+            train.ParameterAverager([other], None).load_state_dict(state)
+        assert not other.any()
+        train.ParameterAverager([other], None, outer_momentum=0.5).load_state_dict(state)
+    assert (other == 1.5).all()
