@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pycollective as pc
-from pycollective._cli import output, train
+from pycollective._cli import failures, output, train
 
 BATCH_ROWS = 1 << 16
 
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     train.require_extra()
     comm = pc.init()
-    return train.on_all_ranks(comm, "predict", lambda: _predict(comm, args))
+    return failures.on_all_ranks(comm, "predict", lambda: _predict(comm, args))
 
 
 def _lines(model: Any, X: Any, ids: Any, args: argparse.Namespace) -> str:

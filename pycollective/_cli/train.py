@@ -4,12 +4,12 @@ import argparse
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+import time
 from pathlib import Path
 
 import pycollective as pc
-from pycollective._bootstrap import cores, launchers
-from pycollective._cli import run, train_models
+from pycollective._bootstrap import cores, launchers, settings, supervisor_link
+from pycollective._cli import failures, output, run, train_models
 from pycollective._cli.arguments import UsageError, names, positive
 
 MOST_DEFAULT_RANKS = 8
@@ -71,21 +71,20 @@ def _check(args: argparse.Namespace) -> None:
             taken.add(path.resolve())
 
 
-def on_all_ranks(comm: pc.Communicator, command: str, job: Callable[[], None]) -> int:
-    """Runs `job` and returns the exit status. Rank 0 reports bad input, with no traceback."""
+def _heal(args: argparse.Namespace) -> int:
+    from pycollective._cli.train_healing import Healing
+
+    if supervisor_link.is_newcomer():  # so that the members need not wait for scikit-learn
+        importlib.import_module("pycollective._cli.train_job")
     try:
-        job()
-    except (ValueError, OSError, MemoryError, pc.MismatchError) as error:
-        if comm.rank == 0:
-            print(f"pycollective {command}: error: {error}", file=sys.stderr, flush=True)
-        comm.barrier()  # mpirun ends all ranks as soon as one has failed
-        return 2
+        status, results = Healing(args).run()
     except pc.CollectiveError as error:
-        print(f"pycollective {command}: rank {comm.rank}: {error}", file=sys.stderr)
+        print(f"pycollective train: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    output.write([results])  # only now, when no loss can make the ranks come by here again
+    return status
 
 
 def main(args: argparse.Namespace) -> int:
@@ -96,11 +95,20 @@ def main(args: argparse.Namespace) -> int:
     if launch is None and size > 1:
         width = f"--terminal-width={args.terminal_width or 0}"
         return run.launch(size, ["-m", "pycollective", "train", width, *args.words[1:]])
-    comm = pc.init()
-    if launch and args.n not in (None, comm.size):
+    heals = launch and not launch.has_mpi and settings.resolve().transport != "mpi"
+    ranks = launch.size if launch and heals else pc.init().size
+    if launch and ranks and args.n not in (None, ranks):
         raise UsageError(
-            f"-n {args.n} contradicts the {comm.size} ranks that {launch.launcher} started."
+            f"-n {args.n} contradicts the {ranks} ranks that {launch.launcher} started."
         )
+    if heals:
+        return _heal(args)
+    comm = pc.init()
     from pycollective._cli import train_job  # scikit-learn takes a second to import
+    from pycollective.train._base.consistency import all_or_raise
 
-    return on_all_ranks(comm, "train", lambda: train_job.run(comm, args))
+    def job() -> None:
+        results = train_job.run(comm, args, time.monotonic(), [])
+        all_or_raise(comm, lambda: output.write([results]))
+
+    return failures.on_all_ranks(comm, "train", job)

@@ -10,14 +10,15 @@ from sklearn.pipeline import Pipeline, make_pipeline
 
 import pycollective as pc
 from pycollective import train
-from pycollective._cli import output, train_columns, train_labels, train_report
+from pycollective._cli import train_columns, train_labels, train_report
 from pycollective._cli.train_models import MODELS
 from pycollective.train._base.arguments import is_text
-from pycollective.train._base.consistency import all_or_raise
+from pycollective.train._base.consistency import all_or_raise, require_same
 from pycollective.train._base.estimator import Monitor
 from pycollective.train._reading import read
 from pycollective.train._reading.shard import ReadOptions, Shard
 from pycollective.train._storage import archive, model_file
+from pycollective.train._storage.memory import Memory
 
 
 def read_paths(paths: list[str], comm: pc.Communicator, options: ReadOptions) -> Shard:
@@ -80,8 +81,21 @@ def _measure(comm: pc.Communicator, model: Any, X: Any, y: Any, weight: Any) -> 
     return report
 
 
-def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
-    began, is_root = time.monotonic(), comm.rank == 0
+def run(
+    comm: pc.Communicator,
+    args: argparse.Namespace,
+    began: float,
+    curve: list[tuple[int, float]],
+    memory: Memory | None = None,
+) -> str:
+    """Returns what this rank is to print. It adds each iteration's objective to `curve`."""
+    is_root = comm.rank == 0
+    shape = {
+        "--model": args.model,
+        "--test": bool(args.test),
+        "--validation": bool(args.validation),
+    }
+    require_same(comm, "train", {**shape, "--columns": args.columns, **args.parameters})
     model = getattr(train, MODELS[args.model].estimator)(**args.parameters, comm=comm)
     model._check_parameters()
     targets = [path for path in (args.output, args.checkpoint, args.plot) if path and is_root]
@@ -111,10 +125,17 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
     held = others.get("validation")
     validation = (held.X, held.y, held.weight) if held else None
     resumes = args.checkpoint and args.checkpoint.exists()
-    with train_report.Progress(report, model.max_iter, args.terminal_width, is_root) as progress:
-        monitor = Monitor(progress.show, args.checkpoint, validation)
+    source = "memory" if memory and not memory.is_empty else "the checkpoint"
+    progress = train_report.Progress(report, model.max_iter, args.terminal_width, is_root, source)
+
+    def show(iteration: int, objective: float) -> None:
+        curve.append((iteration, objective))
+        progress.show(iteration, objective)
+
+    with progress:
+        monitor = Monitor(show, args.checkpoint, validation, memory)
         outcome = model._fit(X, data.y, data.weight, monitor)
-        if not progress.curve and resumes:  # the checkpoint's run had finished
+        if not progress.last and resumes:  # the checkpoint's run had finished
             progress.resumed(outcome.iterations)
     report.update(outcome._asdict())
     if is_classifier(model):
@@ -125,8 +146,7 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
             saved = model_file.Saved(whole, data.columns, args.label, options.bare)
             model_file.save(args.output, saved)
         if args.plot and is_root:
-            curve = progress.curve or [(outcome.iterations, outcome.objective)]
-            train_report.plot(report, curve, args.plot)
+            train_report.plot(report, curve or [(outcome.iterations, outcome.objective)], args.plot)
 
     all_or_raise(comm, write)
     if test := others.get("test"):
@@ -134,4 +154,4 @@ def run(comm: pc.Communicator, args: argparse.Namespace) -> None:
         report.update(_measure(comm, model, X, test.y, test.weight))
     report["seconds"] = round(time.monotonic() - began, 3)
     results = train_report.as_json(report) if args.json else train_report.summary(report, args)
-    all_or_raise(comm, lambda: output.write([results, "\n"] if is_root else []))
+    return f"{results}\n" if is_root else ""

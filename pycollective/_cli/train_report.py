@@ -36,13 +36,21 @@ def _setting(report: dict[str, Any]) -> str:
 
 
 class Progress:
-    """Shows a bar on a terminal of `width` columns, or with no width a line now and then."""
+    """Shows a bar on a terminal of `width` columns, or with no width a line now and then.
+
+    `source` says where a fit that does not begin at the first iteration has resumed from.
+    """
 
     def __init__(
-        self, report: dict[str, Any], most: int | None, width: int | None, is_root: bool
+        self,
+        report: dict[str, Any],
+        most: int | None,
+        width: int | None,
+        is_root: bool,
+        source: str,
     ) -> None:
-        self.curve: list[tuple[int, float]] = []
-        self._most, self._width, self._is_root = most, width, is_root
+        self.last: tuple[int, float] | None = None  # the iteration, and its objective
+        self._most, self._width, self._is_root, self._source = most, width, is_root, source
         self._began = self._shown = time.monotonic()
         self._write(_setting(report) + "\n")
 
@@ -50,7 +58,7 @@ class Progress:
         return self
 
     def __exit__(self, kind: object, *rest: object) -> None:
-        if self._width and self.curve:
+        if self._width and self.last:
             self._draw(None if kind else 1.0, "\n")
 
     def _write(self, text: str) -> None:
@@ -58,7 +66,7 @@ class Progress:
             print(text, end="", file=sys.stderr, flush=True)
 
     def _status(self) -> str:
-        iteration, objective = self.curve[-1]
+        iteration, objective = self.last or (0, 0.0)
         seconds = time.monotonic() - self._began
         return f"iteration {iteration:4}  objective {objective:.9g}  {seconds:.1f} s"
 
@@ -66,19 +74,19 @@ class Progress:
         width, status = (self._width or 80) - 1, self._status()
         room = max(min(width - 50, 40), 5)
         if share is None:
-            share = self.curve[-1][0] / self._most if self._most else 0
+            share = self.last[0] / self._most if self.last and self._most else 0
         full, empty = "█░" if "utf" in sys.stderr.encoding.lower() else "#-"
         bar = (full * round(room * min(share, 1))).ljust(room, empty)
         self._write(f"{bar} {status}"[:width].ljust(width) + end)
 
     def resumed(self, iteration: int) -> None:
-        self._write(f"resumed from the checkpoint, after iteration {iteration}\n")
+        self._write(f"resumed from {self._source}, after iteration {iteration}\n")
 
     def show(self, iteration: int, objective: float) -> None:
-        if not self.curve and iteration > 1:
+        first, self.last = not self.last, (iteration, objective)
+        if first and iteration > 1:
             self.resumed(iteration - 1)
-        self.curve.append((iteration, objective))
-        waited, first = time.monotonic() - self._shown, len(self.curve) == 1
+        waited = time.monotonic() - self._shown
         if self._width and (first or waited > REDRAW_SECONDS):
             self._draw(None, "\r")  # the launcher passes output on at a line's end, and \r is one
         elif not self._width and (first or waited > LINE_SECONDS or _is_round(iteration)):
