@@ -16,7 +16,8 @@ array([2., 2., 2.])
 """
 
 from pycollective._comm.communicator import Communicator
-from pycollective._comm.start import connect, from_mpi, init
+from pycollective._comm.elastic import elastic
+from pycollective._comm.start import connect, from_mpi, init, join
 from pycollective._errors import CollectiveError, CollectiveTimeout, MismatchError, PeerError
 from pycollective._launch.function import run
 from pycollective._schedules.selection import algorithms
@@ -35,7 +36,9 @@ __all__ = [
     "Sparse",
     "algorithms",
     "connect",
+    "elastic",
     "from_mpi",
     "init",
+    "join",
     "run",
 ]

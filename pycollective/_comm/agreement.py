@@ -46,12 +46,20 @@ class Network(Protocol):
 class Agreement:
     """One rank's part. It never blocks: call `poll` until `decision` is set."""
 
-    def __init__(self, rank: int, size: int, network: Network, suspected: Ranks) -> None:
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        network: Network,
+        suspected: Ranks,
+        prepared: Ranks | None = None,
+    ) -> None:
+        """`prepared` stands for an outcome that this rank had prepared before the failure."""
         self._rank, self._all, self._network = rank, frozenset(range(size)), network
         self._excluded, self._dead = set(suspected - {rank}), set[int]()
         self._votes: dict[int, Vote] = {}
         self._tried: Ranks | None = None
-        self._cast(Vote())
+        self._cast(Vote(prepared=prepared))
 
     @property
     def survivors(self) -> Ranks:

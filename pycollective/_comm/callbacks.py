@@ -75,7 +75,8 @@ class CoreCallbacks:
         error, members = faults.explain(fault), self._members
         if fault.kind == Fault.SILENT and self._job.supervised:
             # The launcher must not wait for that rank for ever.
-            supervisor_link.report(supervisor_link.SILENT, *(members[r] for r in error.ranks))
+            silent = (self._job.names[members[rank]] for rank in error.ranks)
+            supervisor_link.report(supervisor_link.SILENT, *silent)
         if renamed := [rank for rank in error.ranks if members[rank] != rank]:
             names = ", ".join(f"{rank} was {members[rank]}" for rank in renamed[:10])
             error.args = (f"{error} (These are this communicator's ranks: in the job, {names}.)",)

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from pycollective._collectives import calls
 from pycollective._collectives.calls import Call
-from pycollective._comm import lifecycle, recovery, shared_arrays, thread_ranks
+from pycollective._comm import growth, lifecycle, recovery, shared_arrays, thread_ranks, world
 from pycollective._comm.annotations import Key, T
 from pycollective._comm.group import Group, derive_identity
 from pycollective._comm.methods.messages import Messages
@@ -106,6 +106,14 @@ class Communicator(Reductions, Movement, Messages):
         The last two use shared memory within each host, and TCP or MPI between hosts.
         """
         return self._group.transport
+
+    @property
+    def address(self) -> str:
+        """Where this rank takes newcomers, as "host:port", for `pycollective.join`.
+
+        Reading it opens the port. Rank 0's is the address that was given to `connect` or `--listen`.
+        """
+        return growth.open_port(self._group).address
 
     def shard(self, n: int) -> slice:
         """Returns the slice of `n` rows that belongs to this rank.
@@ -487,6 +495,37 @@ class Communicator(Reductions, Movement, Messages):
         [2, 2, None]
         """
         return Communicator(recovery.shrink(self._group))
+
+    def grow(self) -> "Communicator":
+        """Admits the newcomers that are waiting, and returns the communicator to go on with.
+
+        Every rank must call it. Members keep their order, and newcomers follow them. With nobody
+        waiting, it costs about as much as an allreduce of one number.
+
+        Returns
+        -------
+        Communicator
+            This one, if nobody was admitted. Otherwise a new one, and this one is closed.
+
+        Raises
+        ------
+        CollectiveError
+            If MPI started the job, or this communicator is from `split` or `run_threads`. Also if
+            the ranks' calls differ or a member has failed, after which you can `shrink`.
+
+        Examples
+        --------
+        >>> import pycollective as pc
+        >>> comm = pc.init()
+        >>> comm.grow() is comm  # nobody has called pc.join(comm.address)
+        True
+        """
+        if (group := growth.grow(self._group, self.allreduce)) is self._group:
+            return self
+        grown = Communicator(group)
+        if world.current is self:
+            world.current = grown
+        return grown
 
     def close(self) -> None:
         """Finishes pending calls and sends, and frees the communicator's resources.

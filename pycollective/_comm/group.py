@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pycollective._bootstrap import supervisor_link
 from pycollective._bootstrap.job import Job
+from pycollective._bootstrap.port import Port
 from pycollective._collectives.context import Context
 from pycollective._comm.callbacks import CoreCallbacks
 from pycollective._comm.message_future import MessageFuture
@@ -50,6 +52,12 @@ class Group:
         self.mpi_comm: MPI.Intracomm | None = None
         self.children = 0
         self.shrunk = False
+        self.port: Port | None = None  # if this is the group of a whole job, which can grow
+        self.announced = False  # the members know each other's ports
+        self.home_in_doubt = False  # perhaps no member listens at the job's first address
+        self.commits = 0  # that are settled. The next may be `prepared`: see recovery.commit
+        self.prepared = False
+        self.successor: Group | None = None  # the group that the prepared commit would move to
         rank, size = members.index(job.endpoint.rank), len(members)
         hosts = _ranks_by_label([job.hosts[member] for member in members])
         processes = _ranks_by_label([member // job.threads for member in members])
@@ -126,8 +134,21 @@ class Group:
             yield
         raise CollectiveTimeout(f"rank {rank} had not connected when {limit} ran out.", [rank])
 
+    def take_port(self, port: Port | None, previous: "Group | None" = None) -> None:
+        """Makes this the group of the whole job, in place of `previous`."""
+        if previous is not None:
+            previous.port = None
+        self.port = port
+        if port is None:
+            return
+        port.home_in_doubt = lambda: self.home_in_doubt or self.engine.failed
+        if self.job.supervised:
+            supervisor_link.report_members([self.job.names[member] for member in self.members])
+
     def release(self) -> None:
         """Frees the engine and everything else that the group holds."""
+        if self.port is not None:
+            self.port.close()
         failed = self.engine.failed
         self.engine.release()
         tracing.detach(self.engine, failed)

@@ -43,7 +43,8 @@ def close(groups: list[Group], cause: BaseException | None = None, exiting: bool
     """Delivers pending messages, and compares last calls with the other ranks; it does not wait for
     them to close too. With a `cause`, it tells them of that instead."""
     with _claiming:
-        groups = [group for group in groups if is_open(group)]
+        groups = [one for group in groups for one in (group, group.successor) if one]
+        groups = [group for group in dict.fromkeys(groups) if is_open(group)]
         for group in groups:
             del _open[group]
             _closing[group] = threading.current_thread()

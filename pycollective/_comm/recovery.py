@@ -4,20 +4,60 @@ import math
 import time
 
 import msgpack
+import numpy as np
 
 from pycollective._bootstrap import supervisor_link
+from pycollective._collectives.calls import Call
 from pycollective._comm import lifecycle
 from pycollective._comm.agreement import Agreement, Ranks, Vote
 from pycollective._comm.group import Group, derive_identity
 from pycollective._core import Wait
-from pycollective._core.codes import Health
+from pycollective._core.codes import Form, Health
 from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveError, CollectiveTimeout, PeerError, name_ranks
+from pycollective._values import arrays
 
 WITNESS_SECONDS = 2  # that a side without a quorum waits for the news of a death
 
+_COMMIT = arrays.describe(Form.ARRAY, np.dtype(bool), (0,))  # tells its barrier from the user's
 
-def shrink(old: Group) -> Group:
+
+def commit(group: Group, successor: Group | None = None) -> None:
+    """Has all the ranks take one step, or none: the move to `successor`, or the end of their work.
+
+    This is steps 2 and 3 of the agreement, with a barrier in place of the votes. If it returns, all
+    have prepared the step, so the survivors of any failure decide on it too. If it raises, `shrink`
+    finds out which way it went.
+    """
+    engine, outcome = group.engine, _outcome(group.commits)
+    group.prepared, group.successor = True, successor
+    try:
+        group.context.run(Call("barrier").codes(), _COMMIT, engine.synchronize)
+    except BaseException as error:
+        if successor is not None:
+            successor.engine.fail(error)
+        raise
+    group.prepared, group.successor = False, None
+    group.commits += 1
+    for rank in range(engine.size):  # for any whose barrier fails, and who pass it on
+        if rank != engine.rank and engine.health(rank) == Health.REACHABLE:
+            _send(group, rank, Vote(prepared=outcome, decided=True))
+
+
+def _outcome(commit: int) -> Ranks:
+    """Stands for a commit's step in a vote, where it is unlike any group's members."""
+    return frozenset({-1 - commit})
+
+
+def _send(group: Group, rank: int, vote: Vote) -> None:
+    group.engine.send_vote(rank, msgpack.packb(vote, default=list))
+
+
+def shrink(old: Group, absent: Ranks = frozenset()) -> Group:
+    """Returns `old` itself if its ranks turn out to have committed to the end of their work.
+
+    `absent` are ranks that are known never to use the group.
+    """
     if old.engine.closed or not lifecycle.is_open(old):
         old.engine.check()
     if old.mpi_comm is not None or old.job.threads > 1:
@@ -34,17 +74,31 @@ def shrink(old: Group) -> Group:
     _report(old, supervisor_link.SHRINKING)
     lost: set[int] = set()
     try:
-        new = _Recovery(old).run()
-        lost = set(old.members) - set(new.members)
+        new, survivors = _Recovery(old, absent).run()
+        lost = {member for rank, member in enumerate(old.members) if rank not in survivors | absent}
+    except BaseException:
+        if old.port is not None:
+            old.port.close()
+        raise
     finally:
+        successor, old.successor = old.successor, None
         _report(old, supervisor_link.SHRUNK, *lost)
     old.job.lost.update(lost)
-    return new
+    if new is not old:
+        new.home_in_doubt = True
+        new.take_port(old.port, old)
+    if new is not successor:
+        return new
+    # No newcomer has passed the barrier that lets it in, since this rank has not entered that.
+    try:
+        return shrink(new, frozenset(range(len(old.members), len(new.members))))
+    finally:
+        _discard(new)
 
 
 def _report(group: Group, event: str, *ranks: int) -> None:
     if group.job.supervised:
-        supervisor_link.report(event, *ranks)
+        supervisor_link.report(event, *(group.job.names[rank] for rank in ranks))
 
 
 def _discard(group: Group | None) -> None:
@@ -55,15 +109,18 @@ def _discard(group: Group | None) -> None:
 class _Recovery:
     """The agreement's `Network`, and the loop that drives it. Ranks are those of the old group."""
 
-    def __init__(self, old: Group) -> None:
-        self._old, self._engine = old, old.engine
+    def __init__(self, old: Group, absent: Ranks) -> None:
+        self._old, self._engine, self._absent = old, old.engine, absent
         self._proposed: Group | None = None
-        self._prepared: Group | None = None
-        self._ended: set[int] = set()  # as our launcher tells, by rank in the job
+        self._prepared = old.successor
+        self._ended: set[str] = set()  # as our launcher tells
 
-    def run(self) -> Group:
-        engine = self._engine
-        agreement = Agreement(engine.rank, engine.size, self, frozenset(engine.suspected_ranks()))
+    def run(self) -> tuple[Group, Ranks]:
+        """Returns the group that the survivors choose, and their ranks."""
+        old, engine = self._old, self._engine
+        outcome = _outcome(old.commits) if old.prepared else None
+        suspected = frozenset(engine.suspected_ranks())
+        agreement = Agreement(engine.rank, engine.size, self, suspected, outcome)
         try:
             self._reach_own_host()
             with Wait(engine, "shrink") as wait:
@@ -74,8 +131,9 @@ class _Recovery:
             raise
         finally:
             _discard(self._proposed)
-        assert self._prepared is not None
-        return self._prepared
+        assert agreement.decision is not None
+        survivors = agreement.survivors if agreement.decision == outcome else agreement.decision
+        return self._prepared or old, survivors
 
     def _reach_own_host(self) -> None:
         """The ranks here would witness our death, so we must be able to tell them if we cut them
@@ -89,7 +147,7 @@ class _Recovery:
         job, give_up_at = self._old.job, math.inf
         for _ in ticks(time.monotonic() + job.settings.join_timeout):
             if job.supervised:
-                self._ended = supervisor_link.ended_ranks()
+                self._ended = supervisor_link.ended()
             if agreement.poll() and self._connect():
                 agreement.prepared()
             if agreement.decision:
@@ -135,7 +193,8 @@ class _Recovery:
         lifecycle.register(self._proposed)
 
     def health(self, rank: int) -> Health:
-        ended = self._old.members[rank] in self._ended
+        job, member = self._old.job, self._old.members[rank]
+        ended = rank in self._absent or (job.supervised and job.names[member] in self._ended)
         return Health.GONE if ended else Health(self._engine.health(rank))
 
     def cut_off(self, ranks: Ranks) -> None:
@@ -144,15 +203,17 @@ class _Recovery:
             self._engine.cut_off(rank)
 
     def send(self, rank: int, vote: Vote) -> None:
-        self._engine.send_vote(rank, msgpack.packb(vote, default=list))
+        _send(self._old, rank, vote)
 
     def receive(self) -> tuple[int, Vote] | None:
-        if not (message := self._engine.receive_vote()):
-            return None
-        excluded, dead, prepared, decided = msgpack.unpackb(message[1])
-        return message[0], Vote(
-            None if excluded is None else frozenset(excluded),
-            frozenset(dead),
-            None if prepared is None else frozenset(prepared),
-            decided,
-        )
+        while message := self._engine.receive_vote():
+            excluded, dead, prepared, decided = msgpack.unpackb(message[1])
+            if prepared and -self._old.commits <= prepared[0] < 0:  # a commit that is settled
+                continue
+            return message[0], Vote(
+                None if excluded is None else frozenset(excluded),
+                frozenset(dead),
+                None if prepared is None else frozenset(prepared),
+                decided,
+            )
+        return None

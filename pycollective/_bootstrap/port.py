@@ -1,0 +1,187 @@
+"""The port at which a rank takes newcomers, and keeps them waiting until the job grows.
+
+Every member has one, and tells those who wait there of all the others, so the loss of a rank strands
+nobody. One member also listens at the job's *home*: the address at which its first rank 0 did. If
+that member is lost, another on its host takes the address over. Members elsewhere keep dialling it,
+so that a process which starts there as rank 0 learns that the job is running already.
+"""
+
+import contextlib
+import ipaddress
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pycollective._bootstrap import links, network
+from pycollective._bootstrap.launchers import Address
+from pycollective._bootstrap.links import Dialer, Link
+from pycollective._bootstrap.rendezvous import Rendezvous
+from pycollective._bootstrap.settings import Settings
+from pycollective._core import Endpoint
+from pycollective._errors import CollectiveError
+from pycollective._version import VERSION
+
+POLL_SECONDS = 0.1
+GREETING_SECONDS = 0.5  # between the greetings that tell a waiting newcomer that we are alive
+SEND_SECONDS = 0.01  # a greeting blocks only if the newcomer has not read the earlier ones
+
+_RUNNING = (
+    "The job at {} is running already. To join it, use pc.elastic, pc.join or pycollective run "
+    "--join."
+)
+
+
+def terms(settings: Settings) -> dict[str, str]:
+    """What a newcomer must have in common with the members, by the words that introduce it."""
+    return {"pycollective ": VERSION, "transport=": settings.transport}
+
+
+def _is_unspecified(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_unspecified
+    return False
+
+
+class Port:
+    """It costs nothing until it is opened. It passes from each communicator to the next."""
+
+    def __init__(
+        self, key: bytes, settings: Settings, home: Address | None, host: str | None
+    ) -> None:
+        """`host` is our address as other ranks reach it. None makes this the port at `home`."""
+        self.key, self.settings, self.home, self._host = key, settings, home, host
+        self.address = ""  # until it is opened
+        self.members: list[str] = []  # the addresses of all their ports
+        self.is_home = False
+        self.was_admitted = False  # this rank came as a newcomer
+        self.home_in_doubt: Callable[[], bool] = lambda: False
+        self._lock = threading.Lock()
+        self._waiting: list[Link] = []
+        self._refused: list[Link] = []
+        self._endpoint: Endpoint | None = None
+        self._dialer: Dialer | None = None
+
+    def open(self) -> None:
+        if self._endpoint is not None:
+            return
+        self._endpoint = Endpoint(self.key, 0, 1, self.settings.silence_timeout)
+        try:
+            if self._host is None and self.home and (port := self._take_home()):
+                host = self.home.host
+            else:
+                host = self._host or (self.home.host if self.home else network.LOOPBACK)
+                port = self._listen(network.listen(host))
+        except BaseException:
+            self._endpoint.release()
+            self._endpoint = None
+            raise
+        self.address = str(Address(socket.gethostname() if _is_unspecified(host) else host, (port,)))
+        self._closing = threading.Event()
+        self._thread = threading.Thread(
+            target=self._serve, args=(self._closing,), name="pycollective port", daemon=True
+        )
+        self._thread.start()
+
+    def _listen(self, listener: socket.socket) -> int:
+        assert self._endpoint is not None
+        port: int = listener.getsockname()[1]
+        self._endpoint.listen(listener)
+        return port
+
+    def _take_home(self) -> int | None:
+        assert self.home is not None and self._endpoint is not None
+        try:
+            listener = Rendezvous(self._endpoint, self.home, 0)._listen()
+        except CollectiveError:  # it is another host's, or somebody listens there
+            return None
+        self.is_home = True
+        return self._listen(listener)
+
+    def has_newcomers(self) -> bool:
+        with self._lock:
+            self._accept()
+            return bool(self._waiting)
+
+    def take_newcomers(self) -> list[Link]:
+        with self._lock:
+            taken, self._waiting = self._waiting, []
+        return taken
+
+    def _accept(self) -> None:
+        assert self._endpoint is not None
+        for link in links.accepted(self._endpoint, links.NEWCOMER):
+            self._waiting += self._greet([link])
+
+    def _greet(self, waiting: list[Link]) -> list[Link]:
+        """Returns those that are still there."""
+        greeting = {"members": self.members, "terms": terms(self.settings)}
+        return [link for link in waiting if _tell(link, greeting)]
+
+    def _serve(self, closing: threading.Event) -> None:
+        greeted = time.monotonic()
+        while not closing.wait(POLL_SECONDS):
+            seeking = self.home and not self.is_home and self.home_in_doubt()
+            targets = links.targets([self.home]) if self.home and seeking else []
+            with self._lock, contextlib.suppress(OSError):  # such as a lack of descriptors
+                if closing.is_set():
+                    return
+                if time.monotonic() > greeted + GREETING_SECONDS:
+                    self._waiting, greeted = self._greet(self._waiting), time.monotonic()
+                self._accept()
+                self._refuse_others()
+                self._seek_home(targets)
+
+    def _refuse_others(self) -> None:
+        """A founder's connection is kept for a moment, since closing it might discard our reply."""
+        assert self._endpoint is not None
+        links.turn_away(self._endpoint, links.MEMBER)
+        for link in self._refused:
+            link.close()
+        self._refused = list(links.accepted(self._endpoint, links.FOUNDER))
+        for link in self._refused:
+            _tell(link, {"error": ["PeerError", _RUNNING.format(self.home), []]})
+
+    def _seek_home(self, targets: list[tuple[str, int]]) -> None:
+        if not targets or self._take_home():
+            return self._stop_dialling()
+        self._dialer = self._dialer or Dialer(self.key, self.settings, links.MEMBER)
+        for _, outcome in self._dialer.outcomes():
+            if isinstance(outcome, Link):
+                _tell(outcome, {"members": [self.address, *self.members]})
+                outcome.close()
+        self._dialer.dial(targets)
+
+    def _stop_dialling(self) -> None:
+        if self._dialer is not None:
+            self._dialer.close()
+            self._dialer = None
+
+    def close(self, finished: bool = False) -> None:
+        """`finished` tells those who wait that the job's work is done."""
+        if self._endpoint is None:
+            return
+        with self._lock:
+            self._closing.set()
+            if finished:
+                self._accept()
+            for link in self._waiting if finished else ():
+                _tell(link, {"finished": True})
+            for link in (*self._waiting, *self._refused):
+                link.close()
+            self._stop_dialling()
+            self._endpoint.release()
+            self._host = None if self.is_home else self._host
+            self._endpoint, self._waiting, self._refused, self.is_home = None, [], [], False
+        self._thread.join(1)  # longer only if it is resolving a name
+
+
+def _tell(link: Link, message: dict[str, Any]) -> bool:
+    """Closes the link if that fails."""
+    try:
+        link.send(message, SEND_SECONDS)
+    except OSError:
+        link.close()
+        return False
+    return True

@@ -1,0 +1,78 @@
+"""The state of an elastic job, and its last committed copy."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from pycollective._comm.communicator import Communicator
+
+
+class State:
+    """The items of the dict that was given to `elastic`, as attributes."""
+
+    __slots__ = ("__commit", "__dict__")
+
+    def __init__(self, commit: Callable[[], None]) -> None:
+        self.__commit = commit
+
+    def commit(self) -> None:
+        """Keeps a copy of the state to go back to, and admits the newcomers that are waiting.
+
+        Every rank must call it. If the ranks have changed it does not return, and `elastic` calls
+        `work` again.
+        """
+        self.__commit()
+
+    def __repr__(self) -> str:
+        return f"State({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"The state has no item {name!r}. It has {list(vars(self))}.")
+
+    if TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+def check(items: object) -> None:
+    if not isinstance(items, Mapping):
+        raise TypeError(
+            f"state must be a dict, such as {{'step': 0}}, not {type(items).__name__}."
+        )
+    for name in items:
+        if not isinstance(name, str):
+            raise TypeError(f"The keys of state must be strings, not {name!r}.")
+        if hasattr(State, name):
+            raise ValueError(f"state cannot have an item named {name!r}, as that is a method.")
+
+
+class Commits:
+    """One rank's last committed items. Commits are numbered from 0, which is the initial state."""
+
+    def __init__(self, items: Mapping[str, Any] | None) -> None:
+        """A newcomer has no items."""
+        self.number, self._items = -1, dict[str, Any]()
+        if items is not None:
+            self.add(dict(items))
+
+    def add(self, items: dict[str, Any]) -> None:
+        self._items = copy.deepcopy(items)
+        self.number += 1
+
+    def share(self, comm: Communicator) -> bool:
+        """Gives every rank the latest commit that any has. False if none has any. Collective.
+
+        A rank copies before it tells the others, so once a commit has returned anywhere, every
+        survivor has it or a later one.
+        """
+        numbers = comm.allgather(self.number)
+        if (latest := max(numbers)) < 0:
+            return False
+        holder = numbers.index(latest)
+        self._items = comm.broadcast(self._items if comm.rank == holder else None, root=holder)
+        self.number = latest
+        return True
+
+    def restore(self, state: State) -> None:
+        vars(state).clear()
+        vars(state).update(copy.deepcopy(self._items))
