@@ -88,7 +88,9 @@ class Dialer:
         """Starts a dial to each target that has none yet, or to as many as there is room for."""
         fresh = list(set(wanted) - self._pending.keys())
         free = set(range(PARALLEL_DIALS)) - set(self._pending.values())
-        for target, slot in zip(random.SystemRandom().sample(fresh, len(fresh)), free, strict=False):
+        for target, slot in zip(
+            random.SystemRandom().sample(fresh, len(fresh)), free, strict=False
+        ):
             self._endpoint.locate(slot, target)
             self._endpoint.dial(slot, FOR_JOIN, self._scope)
             self._pending[target] = slot

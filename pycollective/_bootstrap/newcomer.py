@@ -53,7 +53,7 @@ class Sponsored:
 
 class Newcomer:
     def __init__(self, address: Address, key: bytes, settings: Settings, launched: bool) -> None:
-        self._address, self._key, self._settings, self._launched = address, key, settings, launched
+        self._address, self.key, self.settings, self.launched = address, key, settings, launched
         self.deadline = time.monotonic() + settings.join_timeout
         self.members: list[str] = []  # the addresses of their ports, as last heard
         self.problem = "no answer"
@@ -72,7 +72,7 @@ class Newcomer:
         return self._link is not None and self._hear(ANSWER_SECONDS) is not None
 
     def await_invitation(self) -> Sponsored:
-        patience = max(self._settings.silence_timeout, ANSWER_SECONDS)
+        patience = max(self.settings.silence_timeout, ANSWER_SECONDS)
         while time.monotonic() < self.deadline:
             fresh = self._link is None
             self._link = self._link or self._dial(self.deadline)
@@ -80,7 +80,7 @@ class Newcomer:
                 time.sleep(REDIAL_SECONDS)
             elif self._link and (offer := message.get("invitation")):
                 rank, size, sponsor, seconds, home = offer
-                home = home and Address(home[0], tuple(home[1]), home[2])
+                home = home and Address(home[0], tuple(home[1]), *home[2:])
                 invitation = Invitation(rank, size, sponsor, seconds, home)
                 return Sponsored(self._link, invitation, patience + seconds)
         raise CollectiveTimeout(
@@ -104,7 +104,7 @@ class Newcomer:
             raise PeerError(f"The job at {self._address} finished before it admitted this process.")
         if "terms" in message:
             self.members, self.problem = message["members"], "it has not called grow()"
-            for label, own in port.terms(self._settings).items():
+            for label, own in port.terms(self.settings).items():
                 if (theirs := message["terms"].get(label)) != own:
                     raise MismatchError(
                         f"The job at {self._address} has {label}{theirs!r}, but this process has "
@@ -113,13 +113,13 @@ class Newcomer:
         return message
 
     def _known_members(self) -> list[Address]:
-        told = supervisor_link.ports() if self._launched else []
+        told = supervisor_link.ports() if self.launched else []
         return [Address.parse(text) for text in {*self.members, *told}]
 
     def _dial(self, deadline: float, once: bool = False) -> Link | None:
         """Returns a link to the first port that answers."""
         due, refused_since, given, wanted = 0.0, dict[tuple[str, int], float](), [], []
-        with contextlib.closing(Dialer(self._key, self._settings, links.NEWCOMER)) as dialer:
+        with contextlib.closing(Dialer(self.key, self.settings, links.NEWCOMER)) as dialer:
             for _ in ticks(deadline):
                 if (now := time.monotonic()) >= due:
                     given, members = links.targets([self._address]), self._known_members()

@@ -1,9 +1,9 @@
 """The port at which a rank takes newcomers, and keeps them waiting until the job grows.
 
-Every member has one, and tells those who wait there of all the others, so the loss of a rank strands
-nobody. One member also listens at the job's *home*: the address at which its first rank 0 did. If
-that member is lost, another on its host takes the address over. Members elsewhere keep dialling it,
-so that a process which starts there as rank 0 learns that the job is running already.
+Every member has one, and tells those who wait there of all the others, so the loss of a rank
+strands nobody. One member also listens at the job's *home*: the address at which its first rank 0
+did. If that member is lost, another on its host takes the address over. Members elsewhere keep
+dialling it, so that a process which starts there as rank 0 learns that the job is running already.
 """
 
 import contextlib
@@ -17,9 +17,10 @@ from typing import Any
 from pycollective._bootstrap import links, network
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.links import Dialer, Link
-from pycollective._bootstrap.rendezvous import Rendezvous
+from pycollective._bootstrap.rendezvous import listen_at
 from pycollective._bootstrap.settings import Settings
-from pycollective._core import Endpoint
+from pycollective._bootstrap.token import default_token, key_of
+from pycollective._core import Endpoint, interfaces
 from pycollective._errors import CollectiveError
 from pycollective._version import VERSION
 
@@ -38,20 +39,34 @@ def terms(settings: Settings) -> dict[str, str]:
     return {"pycollective ": VERSION, "transport=": settings.transport}
 
 
-def _is_unspecified(host: str) -> bool:
+def is_unspecified(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host).is_unspecified
     return False
+
+
+def _is_here(host: str) -> bool:
+    own = (address for _, address, _ in interfaces())
+    return network.is_loopback(host) or is_unspecified(host) or host in own
 
 
 class Port:
     """It costs nothing until it is opened. It passes from each communicator to the next."""
 
     def __init__(
-        self, key: bytes, settings: Settings, home: Address | None, host: str | None
+        self,
+        key: bytes | None,
+        settings: Settings,
+        place: Address,
+        home: Address | None,
+        founds_home: bool = False,
     ) -> None:
-        """`host` is our address as other ranks reach it. None makes this the port at `home`."""
-        self.key, self.settings, self.home, self._host = key, settings, home, host
+        """It opens at `place`; or with `founds_home` at `home`, if that is still free.
+
+        Without a key it takes the default token's, when it opens.
+        """
+        self.key, self.settings, self.home = key or b"", settings, home
+        self._place, self._founds_home = place, founds_home
         self.address = ""  # until it is opened
         self.members: list[str] = []  # the addresses of all their ports
         self.is_home = False
@@ -66,18 +81,16 @@ class Port:
     def open(self) -> None:
         if self._endpoint is not None:
             return
+        self.key = self.key or key_of(default_token())
         self._endpoint = Endpoint(self.key, 0, 1, self.settings.silence_timeout)
         try:
-            if self._host is None and self.home and (port := self._take_home()):
-                host = self.home.host
-            else:
-                host = self._host or (self.home.host if self.home else network.LOOPBACK)
-                port = self._listen(network.listen(host))
+            port = (self._founds_home and self._take_home()) or self._listen(listen_at(self._place))
         except BaseException:
             self._endpoint.release()
             self._endpoint = None
             raise
-        self.address = str(Address(socket.gethostname() if _is_unspecified(host) else host, (port,)))
+        host = self._place.host
+        self.address = str(Address(socket.gethostname() if is_unspecified(host) else host, (port,)))
         self._closing = threading.Event()
         self._thread = threading.Thread(
             target=self._serve, args=(self._closing,), name="pycollective port", daemon=True
@@ -93,8 +106,8 @@ class Port:
     def _take_home(self) -> int | None:
         assert self.home is not None and self._endpoint is not None
         try:
-            listener = Rendezvous(self._endpoint, self.home, 0)._listen()
-        except CollectiveError:  # it is another host's, or somebody listens there
+            listener = listen_at(self.home)
+        except CollectiveError:  # somebody listens there
             return None
         self.is_home = True
         return self._listen(listener)
@@ -144,7 +157,7 @@ class Port:
             _tell(link, {"error": ["PeerError", _RUNNING.format(self.home), []]})
 
     def _seek_home(self, targets: list[tuple[str, int]]) -> None:
-        if not targets or self._take_home():
+        if not targets or (_is_here(targets[0][0]) and self._take_home()):
             return self._stop_dialling()
         self._dialer = self._dialer or Dialer(self.key, self.settings, links.MEMBER)
         for _, outcome in self._dialer.outcomes():
@@ -172,7 +185,6 @@ class Port:
                 link.close()
             self._stop_dialling()
             self._endpoint.release()
-            self._host = None if self.is_home else self._host
             self._endpoint, self._waiting, self._refused, self.is_home = None, [], [], False
         self._thread.join(1)  # longer only if it is resolving a name
 

@@ -54,6 +54,10 @@ def inherited(variable: str) -> socket.socket | None:
     return None
 
 
+def is_linked() -> bool:
+    return inherited(REPORTS) is not None
+
+
 def own_name() -> str:
     return os.environ.get(NAME, "")
 

@@ -10,9 +10,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pycollective._bootstrap import cores
+from pycollective._bootstrap.network import parse_address
 from pycollective._cli.arguments import UsageError, positive
-from pycollective._launch import cluster
-from pycollective._launch.supervisor import Supervisor
+from pycollective._errors import CollectiveError
+from pycollective._launch import allocation, cluster
+from pycollective._launch.supervisor import Growth, Supervisor
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -38,6 +40,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=0,
         metavar="K",
         help="start a failed job again, K times at most",
+    )
+    add("--respawn", type=int, default=0, metavar="K", help="replace a lost rank, K times at most")
+    growing = parser.add_mutually_exclusive_group()
+    growing.add_argument("--listen", metavar="HOST:PORT", help="take newcomers at this address")
+    growing.add_argument(
+        "--join", metavar="HOST:PORT", help="add the ranks to the job that is there"
     )
     add("--trace", metavar="FILE", help="record every call in this file, on rank 0's host")
     add("--prefix", action="store_true", help="start each line with its rank")
@@ -78,6 +86,18 @@ def _runs_by_itself(path: str) -> bool:
     return b"python" not in line if line.startswith(b"#!") else b"\0" in line
 
 
+def _growth(args: argparse.Namespace) -> Growth:
+    if args.respawn < 0:
+        raise UsageError("--respawn must be 0 or more.")
+    for option, address in (("--listen", args.listen), ("--join", args.join)):
+        try:
+            if address is not None:
+                parse_address(address)
+        except ValueError as error:
+            raise UsageError(f"{option}: {error}") from None
+    return Growth(args.respawn, args.listen or "", args.join or "")
+
+
 def main(args: argparse.Namespace) -> int:
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
     if args.trace is not None:
@@ -88,42 +108,51 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError("name a script, as in: pycollective run -n 4 train.py")
     if args.max_restarts < 0:
         raise UsageError("--max-restarts must be 0 or more.")
+    growth = _growth(args)
     if unset := [name for name in args.env if name not in os.environ]:
         raise UsageError(f"--env {unset[0]}: that variable is not set here.")
     command = [sys.executable, "-m", *script] if args.m else _command(script)
-    if args.hosts is None and args.hostfile is None:
-        return _launch_here(args.n or cores.usable(), command, args.prefix, args.max_restarts)
-
-    ssh, env = shlex.split(args.ssh), {name: os.environ[name] for name in args.env}
+    named = args.hosts is not None or args.hostfile is not None
+    entries = _host_entries(args) if named else allocation.hosts(args.n)
+    ssh, env = shlex.split(args.ssh) if named else [], {name: os.environ[name] for name in args.env}
     try:
-        places = cluster.place(_host_entries(args), args.n)
-        if any(not cluster.is_here(one.host) for one in places) and not (
-            ssh and shutil.which(ssh[0])
-        ):
+        if not named and not entries:
+            size = args.n or cores.usable()
+            return _launch_here(size, command, args.prefix, args.max_restarts, growth)
+        places = cluster.place(entries, args.n)
+        needs_ssh = named and any(not cluster.is_here(one.host) for one in places)
+        if needs_ssh and not (ssh and shutil.which(ssh[0])):
             raise UsageError(f"other hosts are reached by {args.ssh!r}, which is not installed.")
         return _supervise(
             places[-1].ranks.stop,
             lambda supervisor: cluster.start(supervisor, places, command, ssh, env),
             args.prefix,
             args.max_restarts,
+            growth,
         )
-    except cluster.ClusterError as error:
+    except (cluster.ClusterError, CollectiveError) as error:
         raise UsageError(error) from None
 
 
 def launch(size: int, arguments: Sequence[str]) -> int:
     """Runs python with the arguments on every rank, here, and returns the job's exit status."""
-    return _launch_here(size, [sys.executable, *arguments], prefix=False, restarts=0)
+    return _launch_here(
+        size, [sys.executable, *arguments], prefix=False, restarts=0, growth=Growth()
+    )
 
 
-def _launch_here(size: int, command: Sequence[str], prefix: bool, restarts: int) -> int:
+def _launch_here(
+    size: int, command: Sequence[str], prefix: bool, restarts: int, growth: Growth
+) -> int:
     def start(supervisor: Supervisor) -> None:
         supervisor.start_here(lambda rank: (command, ()), stdin=True)
 
-    return _supervise(size, start, prefix, restarts)
+    return _supervise(size, start, prefix, restarts, growth)
 
 
-def _supervise(size: int, start: Callable[[Supervisor], None], prefix: bool, restarts: int) -> int:
+def _supervise(
+    size: int, start: Callable[[Supervisor], None], prefix: bool, restarts: int, growth: Growth
+) -> int:
     received: list[int] = []
 
     def forward(number: int, frame: object) -> None:
@@ -136,7 +165,7 @@ def _supervise(size: int, start: Callable[[Supervisor], None], prefix: bool, res
 
     for attempt in range(restarts + 1):
         started = False
-        with Supervisor(size, prefix) as supervisor:
+        with Supervisor(size, prefix, growth) as supervisor:
             for number in (*ENDING_SIGNALS, *OTHER_SIGNALS):
                 if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     signal.signal(number, forward)

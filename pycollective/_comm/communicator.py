@@ -111,7 +111,7 @@ class Communicator(Reductions, Movement, Messages):
     def address(self) -> str:
         """Where this rank takes newcomers, as "host:port", for `pycollective.join`.
 
-        Reading it opens the port. Rank 0's is the address that was given to `connect` or `--listen`.
+        Reading it opens the port. Rank 0's is the address given to `connect` or `--listen`.
         """
         return growth.open_port(self._group).address
 

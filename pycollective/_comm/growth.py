@@ -2,10 +2,10 @@
 
 1. Each member calls the roll at its own port, and so becomes the *sponsor* of those who answer.
 2. All assemble the new group. Sponsors relay their newcomers' peer info over the old one, which
-   stays sound whatever becomes of a newcomer. If any rank fails here, the members go on as they were.
+   stays sound whatever becomes of a newcomer. If this fails, the members go on as they were.
 3. The members commit to the new group, all or none even across a partition: see `recovery.commit`.
-4. All pass a barrier on it. A newcomer never uses the group unless it has, and so cannot go on in one
-   that the members have given up.
+4. All pass a barrier on it. A newcomer never uses the group unless it has, and so cannot go on in
+   one that the members have given up.
 """
 
 import contextlib
@@ -15,10 +15,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pycollective._bootstrap import network, supervisor_link
+from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.links import Link
 from pycollective._bootstrap.newcomer import Newcomer, Sponsored, pick_addresses
 from pycollective._bootstrap.port import Port
-from pycollective._bootstrap.settings import Settings
 from pycollective._collectives.calls import Call
 from pycollective._comm import lifecycle, recovery
 from pycollective._comm.assembly import assemble
@@ -178,7 +178,7 @@ class _Sponsor:
                     return None
 
 
-def join(newcomer: Newcomer, key: bytes, settings: Settings, launched: bool) -> Group:
+def join(newcomer: Newcomer) -> Group:
     """Returns once a job has admitted this process. If an admission fails, it waits for another."""
     pause = 0.0
     try:
@@ -186,17 +186,24 @@ def join(newcomer: Newcomer, key: bytes, settings: Settings, launched: bool) -> 
             bootstrap = newcomer.await_invitation()
             began = time.monotonic()
             try:
-                return _be_admitted(bootstrap, key, settings, launched)
+                return _be_admitted(newcomer, bootstrap)
             except (PeerError, CollectiveTimeout, ConnectionError, TimeoutError) as error:
                 newcomer.problem = f"its last admission failed: {error}"
             newcomer.close()
             time.sleep(max(min(pause, newcomer.deadline - time.monotonic()), 0))
             pause = min(pause + time.monotonic() - began, LONGEST_PAUSE)
+    except CollectiveError:
+        if newcomer.launched:
+            supervisor_link.report(
+                supervisor_link.FINISHED if newcomer.finished else supervisor_link.REFUSED
+            )
+        raise
     finally:
         newcomer.close()
 
 
-def _be_admitted(bootstrap: Sponsored, key: bytes, settings: Settings, launched: bool) -> Group:
+def _be_admitted(newcomer: Newcomer, bootstrap: Sponsored) -> Group:
+    key, settings, launched = newcomer.key, newcomer.settings, newcomer.launched
     rank, size, _, seconds, home = bootstrap.invitation
     endpoint = Endpoint(key, rank, size, settings.silence_timeout)
     group = assemble(endpoint, bootstrap, settings, None, launched, None, seconds)
@@ -205,7 +212,8 @@ def _be_admitted(bootstrap: Sponsored, key: bytes, settings: Settings, launched:
     except BaseException as error:
         lifecycle.close([group], error)
         raise
-    port = Port(key, settings, home, next(iter(group.job.addresses), bootstrap.link.own_host))
+    host = next(iter(group.job.addresses), bootstrap.link.own_host)
+    port = Port(key, settings, Address(host, (0,)), home)
     port.was_admitted = True
     group.take_port(port)
     return group

@@ -1,4 +1,4 @@
-"""The ways to join a job and get its communicator: init, from_mpi and connect."""
+"""The ways to join a job and get its communicator: init, from_mpi, connect and join."""
 
 import contextlib
 import contextvars
@@ -9,20 +9,21 @@ import socket
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from pycollective._bootstrap import job, launchers, supervisor_link
-from pycollective._bootstrap.bootstrap import Alone, Bootstrap
+from pycollective._bootstrap import launchers, network, pmi, supervisor_link
+from pycollective._bootstrap.bootstrap import Alone
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.mpi_bootstrap import MpiBootstrap
-from pycollective._bootstrap.relays import RelayedRendezvous
+from pycollective._bootstrap.newcomer import Newcomer
+from pycollective._bootstrap.port import Port
 from pycollective._bootstrap.settings import JOIN_TIMEOUT, SILENCE_TIMEOUT, Settings, resolve
 from pycollective._bootstrap.token import default_token, key_of
 from pycollective._collectives import calls
-from pycollective._comm import lifecycle, process_exit
+from pycollective._comm import founding, growth, process_exit, world
 from pycollective._comm.annotations import Transport
+from pycollective._comm.assembly import assemble
 from pycollective._comm.communicator import Communicator
 from pycollective._comm.group import Group
 from pycollective._core import Endpoint, watch_exit_status
-from pycollective._diagnostics import answering, tracing
 from pycollective._errors import CollectiveError
 from pycollective._transports import mpi, mpi_transport
 
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 _log = logging.getLogger("pycollective")
-_world: Communicator | None = None
 
 # The ranks that run in this process as tasks of Spark, Ray or Dask. The value says whether the rank
 # has the process to itself.
@@ -93,20 +93,21 @@ def init(
     >>> comm.allreduce(comm.rank + 1)
     3
     """
-    global _world
+    return own_job(lambda: resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle))
+
+
+def own_job(settings: Callable[[], Settings], rejoining: bool = False) -> Communicator:
+    """With `rejoining`, a process that finds its job running already joins it as a newcomer."""
     if worker_ranks := _worker_ranks.copy():
         return _own_rank(worker_ranks)
-    if _world is None or _world._engine.closed:
-        _world = join_launch(
-            resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
-        )
-    return _world
+    if world.current is None or world.current._engine.closed:
+        world.current = join_launch(settings(), rejoining)
+    return world.current
 
 
 def init_with(settings: Settings) -> Communicator:
-    global _world
-    _world = join_launch(settings)
-    return _world
+    world.current = join_launch(settings)
+    return world.current
 
 
 @contextlib.contextmanager
@@ -243,10 +244,71 @@ def connect(
     [0]
     """
     settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
-    return _join_at(Address.parse(address), size, rank, token, settings)
+    parsed = Address.parse(address)
+    size, rank = _place_in(parsed, size, rank)
+    key = _key_for(parsed, token, settings)
+    return Communicator(founding.found(parsed, size, rank, key, settings, None))
 
 
-def join_launch(settings: Settings) -> Communicator:
+def join(
+    address: str,
+    token: str | bytes | None = None,
+    *,
+    transport: Transport = "auto",
+    timeout: float | None = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    silence_timeout: float = SILENCE_TIMEOUT,
+    allow_pickle: bool = True,
+) -> Communicator:
+    """Joins a running job as a newcomer, and returns when the job calls `Communicator.grow`.
+
+    Parameters
+    ----------
+    address : str
+        The `Communicator.address` of any of the job's ranks. It is dialled until it answers.
+    token : str or bytes, optional
+        The job's secret, with the same default as in `pycollective.connect`.
+    transport, timeout, join_timeout, silence_timeout, allow_pickle
+        The job's settings, as in `pycollective.init`.
+
+    Returns
+    -------
+    Communicator
+        The communicator of the job's members, followed by the newcomers.
+
+    Raises
+    ------
+    ValueError
+        If `address` or a setting is bad. The transport cannot be "mpi".
+    CollectiveTimeout
+        If the job has not admitted this process within `join_timeout`.
+    CollectiveError
+        If the job refuses the token or the settings, or ends first.
+
+    Examples
+    --------
+    A thread stands in for the newcomer's process here:
+
+    >>> from concurrent.futures import ThreadPoolExecutor
+    >>> import pycollective as pc
+    >>> def newcomer():
+    ...     with pc.join("127.0.0.1:29400", token="a secret") as comm:
+    ...         return comm.allgather("newcomer")
+    >>> comm = pc.connect("127.0.0.1:29400", size=1, rank=0, token="a secret")
+    >>> future = ThreadPoolExecutor().submit(newcomer)
+    >>> while comm.size < 2:
+    ...     comm = comm.grow()
+    >>> with comm:
+    ...     print(comm.allgather("founder"))
+    ['founder', 'newcomer']
+    """
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    parsed = Address.parse(address)
+    newcomer = Newcomer(parsed, _key_for(parsed, token, settings), settings, launched=False)
+    return Communicator(growth.join(newcomer))
+
+
+def join_launch(settings: Settings, rejoining: bool = False) -> Communicator:
     launch = launchers.detect()
     launchers.claim()
     if launch is None:
@@ -257,60 +319,66 @@ def join_launch(settings: Settings) -> Communicator:
     if launch is None or (launch.size == 1 and not launch.has_mpi and settings.transport == "mpi"):
         if settings.transport == "mpi":
             return _join_mpi(process_exit.load_mpi().COMM_SELF, settings)
-        return _assemble(Endpoint(secrets.token_bytes(32), 0, 1, 1), Alone(), settings, None)
+        group = assemble(Endpoint(secrets.token_bytes(32), 0, 1, 1), Alone(), settings)
+        group.take_port(Port(None, settings, Address(network.LOOPBACK, (0,)), None))
+        return Communicator(group)
     if launch.has_mpi:
         try:
-            world = _mpi_world(launch, settings)
+            mpi_world = _mpi_world(launch, settings)
         except CollectiveError as error:
             if launch.address is None or settings.transport == "mpi":
                 raise
             _log.info("rank %s: falling back to joining without MPI: %s", launch.rank, error)
         else:
-            return _join_mpi(world, settings)
-    assert launch.address and launch.size is not None and launch.rank is not None
-    return _join_at(launch.address, launch.size, launch.rank, None, settings, launched=True)
+            return _join_mpi(mpi_world, settings)
+    return Communicator(_join_launched(launch, settings, rejoining))
 
 
 def _mpi_world(launch: launchers.Launch, settings: Settings) -> "MPI.Intracomm":
+    pmi.prepare(launch, asked=settings.transport == "mpi")
     with mpi.limiting_init(settings.join_timeout, settings.report_after):
         module = process_exit.load_mpi()
-    world: MPI.Intracomm = module.COMM_WORLD
-    if launch.size not in (None, world.size) or launch.rank not in (None, world.rank):
+    comm: MPI.Intracomm = module.COMM_WORLD
+    if launch.size not in (None, comm.size) or launch.rank not in (None, comm.rank):
         raise CollectiveError(
             f"{launch.launcher} started this process as rank {launch.rank} of "
-            f"{launch.size or 'several'}, but mpi4py sees rank {world.rank} of {world.size}. They "
+            f"{launch.size or 'several'}, but mpi4py sees rank {comm.rank} of {comm.size}. They "
             f"are of different MPIs: use the mpirun of mpi4py's {module.get_vendor()[0]}, or "
             "set PYCOLLECTIVE_ADDRESS to a host:port of rank 0's, to join without MPI."
         )
-    return world
+    return comm
 
 
-def _join_at(
-    address: Address,
-    size: int,
-    rank: int,
-    token: str | bytes | None,
-    settings: Settings,
-    launched: bool = False,
-) -> Communicator:
-    if (size := calls.integer("size", size)) < 1:
-        raise ValueError(f"size={size} must be 1 or more.")
-    rank = calls.rank_argument("rank", rank, size)
+def _place_in(address: Address, size: object, rank: object) -> tuple[int, int]:
+    if (count := calls.integer("size", size)) < 1:
+        raise ValueError(f"size={count} must be 1 or more.")
+    number = calls.rank_argument("rank", rank, count)
+    _log.info("rank %d: joining a job of %d at %s", number, count, address)
+    return count, number
+
+
+def _key_for(address: Address, token: str | bytes | None, settings: Settings) -> bytes:
     if settings.transport == "mpi":
         raise ValueError(
             "transport='mpi' needs ranks that MPI started. Run under mpirun, or use 'auto'."
         )
-    _log.info("rank %d: joining a job of %d at %s", rank, size, address)
-    key = key_of(default_token() + address.label if token is None else token)
-    listener = supervisor_link.inherited(supervisor_link.LISTENER) if launched else None
-    if launched:
-        watch_exit_status()
-        supervisor_link.report(supervisor_link.JOINING)
-    endpoint = Endpoint(key, rank, size, settings.silence_timeout)
-    with RelayedRendezvous(endpoint, address, settings.join_timeout) as bootstrap:
-        return _assemble(
-            endpoint, bootstrap, settings, None, lambda: bootstrap.open(listener), launched
-        )
+    return key_of(default_token(address.spans_hosts) + address.label if token is None else token)
+
+
+def _join_launched(launch: launchers.Launch, settings: Settings, rejoining: bool) -> Group:
+    address = launch.address
+    assert address is not None
+    size, rank = _place_in(address, launch.size, launch.rank)
+    key = _key_for(address, None, settings)
+    listener = supervisor_link.inherited(supervisor_link.LISTENER)
+    supervised = launch.launcher == "pycollective" and supervisor_link.is_linked()
+    watch_exit_status()
+    supervisor_link.report(supervisor_link.JOINING)
+    if launch.launcher == "pycollective" and supervisor_link.is_newcomer():
+        return growth.join(Newcomer(address, key, settings, launched=True))
+    if rejoining:
+        return founding.found_or_join(address, size, rank, key, settings, listener, supervised)
+    return founding.found(address, size, rank, key, settings, listener, launched=True)
 
 
 def join_listening(
@@ -326,11 +394,10 @@ def join_listening(
 
     `watch` is called while waiting, and may raise to abandon the join.
     """
-    endpoint = Endpoint(key_of(token), rank, size, settings.silence_timeout)
-    with RelayedRendezvous(
-        endpoint, address, settings.join_timeout, watch, already_listening=True
-    ) as bootstrap:
-        return _assemble(endpoint, bootstrap, settings, None, lambda: bootstrap.open(listener))
+    group = founding.found(
+        address, size, rank, key_of(token), settings, listener, False, lambda _: watch(), True
+    )
+    return Communicator(group)
 
 
 def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
@@ -348,39 +415,4 @@ def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
         _log.info("rank %d: mpi4py hides MPI's functions, so hosts fall back to TCP", comm.rank)
     endpoint = Endpoint(key, comm.rank, comm.size, settings.silence_timeout)
     mpi_comm, in_world = bootstrap.comm if usable else None, mpi.load().COMM_WORLD.rank
-    return _assemble(endpoint, bootstrap, settings, mpi_comm, traced_as=in_world)
-
-
-def _assemble(
-    endpoint: Endpoint,
-    bootstrap: Bootstrap,
-    settings: Settings,
-    mpi_comm: "MPI.Intracomm | None",
-    arrive: Callable[[], None] = lambda: None,
-    launched: bool = False,
-    traced_as: int | None = None,
-) -> Communicator:
-    process_exit.install()
-    try:
-        arrive()
-        joined = job.join(endpoint, bootstrap, settings)._replace(supervised=launched)
-        answering.take_part(joined)
-        shown_as = endpoint.rank if traced_as is None else traced_as
-        joined = joined._replace(trace=tracing.start(joined, bootstrap, shown_as))
-        group = Group(joined, joined.identity, list(range(endpoint.size)))
-        with lifecycle.opening(group):
-            bootstrap.exchange(None)
-            over_mpi = group.spans_network and settings.transport != "tcp"
-            group.connect(mpi_comm if over_mpi else None)
-            bootstrap.exchange(None)
-        if mpi_comm is not None and not over_mpi:
-            mpi_comm.Free()
-    finally:
-        endpoint.release()
-    _log.info(
-        "rank %d: the transport is %s (%r was asked for), with %d of the %d ranks on this host",
-        *(endpoint.rank, group.transport, settings.transport, len(group.on_host), endpoint.size),
-    )
-    if group.mpi_comm is not None and not joined.mpi_allows_threads:
-        _log.info("rank %d: MPI allows no threads, so messages fall back to TCP", endpoint.rank)
-    return Communicator(group)
+    return Communicator(assemble(endpoint, bootstrap, settings, mpi_comm, traced_as=in_world))

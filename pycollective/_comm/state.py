@@ -36,9 +36,7 @@ class State:
 
 def check(items: object) -> None:
     if not isinstance(items, Mapping):
-        raise TypeError(
-            f"state must be a dict, such as {{'step': 0}}, not {type(items).__name__}."
-        )
+        raise TypeError(f"state must be a dict, such as {{'step': 0}}, not {type(items).__name__}.")
     for name in items:
         if not isinstance(name, str):
             raise TypeError(f"The keys of state must be strings, not {name!r}.")

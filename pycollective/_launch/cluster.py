@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from pycollective._bootstrap import cores, network
 from pycollective._bootstrap.launchers import Address
+from pycollective._bootstrap.port import is_unspecified
 from pycollective._launch import status_relay, torchrun
-from pycollective._launch.remote import RemoteHost
+from pycollective._launch.remote import RemoteHost, open_listener
 from pycollective._launch.supervisor import Supervisor
 from pycollective._version import VERSION
 
@@ -81,23 +82,28 @@ def start(
     if all(is_here(one.host) for one in places):
         supervisor.env = env
         return supervisor.start_here(command, stdin=True)
-    remote = {}
+    remote, growth = {}, supervisor.growth
     for host, ranks in (one for one in places if not is_here(one.host)):
-        remote[host] = RemoteHost(host, ranks, ssh, supervisor.loop, supervisor.handle)
+        listen = growth.listen if 0 in ranks and not growth.join else None
+        remote[host] = RemoteHost(host, ranks, ssh, supervisor.loop, supervisor.handle, listen)
         supervisor.hosts.append(remote[host])
     handshakes = {host: _await_handshake(supervisor, remote[host]) for host in remote}
 
     first = places[0].host
-    listener = network.listen(None) if is_here(first) else None
-    port = listener.getsockname()[1] if listener else handshakes[first]["port"]
+    here = is_here(first)
+    listener = open_listener(growth.listen) if here and not growth.join else None
+    port = listener.getsockname()[1] if listener else None if here else handshakes[first]["port"]
     local = {host: supervisor.add_local_host() for host, _ in places if host not in remote}
-    store_port = local[first].store_port if listener else handshakes[first]["store_port"]
+    store_port = local[first].store_port if here else handshakes[first]["store_port"]
+    given = growth.join or growth.listen
+    if given and not growth.join and is_unspecified(Address.parse(given).host):
+        given = ""
     for number, (host, ranks) in enumerate(places):
         # An address that ssh has just used is better than a name, which may be only an alias.
         via = first if first in remote else host if host in remote else next(iter(remote))
         ends = handshakes[via]["ends"]
-        address = network.plain(ends[0 if listener else 1]) if ends else first.rpartition("@")[2]
-        own = env | {"PYCOLLECTIVE_ADDRESS": str(Address(address, (port,)))}
+        address = network.plain(ends[0 if here else 1]) if ends else first.rpartition("@")[2]
+        own = env | {"PYCOLLECTIVE_ADDRESS": given or str(Address(address, (port or 0,)))}
         own |= torchrun.host_variables(number, address, store_port)
         if host in remote:
             remote[host].start(arguments, own)
@@ -113,8 +119,8 @@ def _await_handshake(supervisor: Supervisor, host: RemoteHost) -> dict[str, Any]
         supervisor.loop.run(1)
     if host.handshake is None:
         raise ClusterError(
-            f"could not start on {host.name}. It needs ssh with no password, and this Python with "
-            "pycollective at the same path."
+            f"could not start on {host.name}. It needs this Python with pycollective at the same "
+            "path and, outside a Slurm allocation, ssh with no password."
         )
     if host.handshake["version"] != VERSION:
         raise ClusterError(

@@ -31,6 +31,12 @@ Command = Callable[[int], tuple[Sequence[str], Sequence[int]]]
 
 
 class Host(Protocol):
+    ranks: list[int]  # those that run there, or last did
+    ended: bool  # our connection to it has broken
+
+    def replace(self, rank: int, env: dict[str, str]) -> None:
+        """Starts another process for a rank that has ended, with these further variables."""
+
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None: ...
     def send_line(self, rank: int, line: str) -> None:
         """Writes to the rank's socket to the supervisor, if the rank runs on this host."""
@@ -97,6 +103,8 @@ class LocalHost:
         self._loop, self._on_event = loop, on_event
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._links: dict[int, socket.socket] = {}
+        self.ranks: list[int] = []
+        self.ended = False
         self.running: set[int] = set()
         self._reservation = torchrun.reserve_port()
         self.store_port: int = self._reservation.getsockname()[1]
@@ -117,29 +125,44 @@ class LocalHost:
         if not any(env.get(name) for name in cores.THREAD_VARIABLES):
             threads = max(cores.usable() // len(ranks), 1)
             env.update(dict.fromkeys(cores.THREAD_VARIABLES, str(threads)))
+        self.ranks, self._command, self._env = list(ranks), command, env
         for rank in ranks:
-            arguments, fds = command(rank)
-            ours, theirs = socket.socketpair()
-            self._links[rank] = ours
-            self._loop.add(ours, self._forward(rank, "report"))
-            sockets = {supervisor_link.REPORTS: theirs.fileno()}
-            if rank == 0 and listener:
-                sockets[supervisor_link.LISTENER] = listener.fileno()
-            links = {name: supervisor_link.describe(fd) for name, fd in sockets.items()}
-            own = torchrun.rank_environment(env, rank, ranks)
-            with theirs:
-                process = self._processes[rank] = subprocess.Popen(
-                    [sys.executable, "-I", "-S", PARENT_DEATH_SIGNAL, str(os.getpid()), *arguments],
-                    env={**own, **links, "PYCOLLECTIVE_RANK": str(rank)},
-                    stdin=None if stdin and rank == 0 else subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                    pass_fds=[*fds, *sockets.values()],
-                    start_new_session=True,  # so that it gets each signal once, from the launcher
-                )
-            self.running.add(rank)
-            self._loop.add(process.stdout, self._forward(rank, "stdout"))
-            self._loop.add(process.stderr, self._forward(rank, "stderr"))
+            name = {supervisor_link.NAME: f"{env[supervisor_link.NAME]}.{rank}"}
+            self._spawn(rank, env | name, listener if rank == 0 else None, stdin and rank == 0)
+
+    def replace(self, rank: int, env: dict[str, str]) -> None:
+        self.signal(signal.SIGKILL, [rank])  # what it may have left behind
+        if rank in self._processes:
+            self._processes.pop(rank).wait()
+        else:
+            self.ranks.append(rank)
+        self._spawn(rank, self._env | env, None, False)
+
+    def _spawn(
+        self, rank: int, env: dict[str, str], listener: socket.socket | None, stdin: bool
+    ) -> None:
+        arguments, fds = self._command(rank)
+        ours, theirs = socket.socketpair()
+        self._links[rank] = ours
+        self._loop.add(ours, self._forward(rank, "report"))
+        sockets = {supervisor_link.REPORTS: theirs.fileno()}
+        if listener:
+            sockets[supervisor_link.LISTENER] = listener.fileno()
+        links = {name: supervisor_link.describe(fd) for name, fd in sockets.items()}
+        own = torchrun.rank_environment(env, rank, self.ranks)
+        with theirs:
+            process = self._processes[rank] = subprocess.Popen(
+                [sys.executable, "-I", "-S", PARENT_DEATH_SIGNAL, str(os.getpid()), *arguments],
+                env={**own, **links, "PYCOLLECTIVE_RANK": str(rank)},
+                stdin=None if stdin else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[*fds, *sockets.values()],
+                start_new_session=True,  # so that it gets each signal once, from the launcher
+            )
+        self.running.add(rank)
+        self._loop.add(process.stdout, self._forward(rank, "stdout"))
+        self._loop.add(process.stderr, self._forward(rank, "stderr"))
 
     def _forward(self, rank: int, kind: str) -> Callable[[bytes], None]:
         return lambda data: self._on_event(Event(rank, kind, data))
@@ -147,7 +170,7 @@ class LocalHost:
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None:
         """Signals each rank's process group.
 
-        Ranks are not reaped until `close`, so a group's id cannot have been reused.
+        Ranks are not reaped until `replace` or `close`, so a group's id cannot have been reused.
         """
         for rank, process in self._processes.items():
             if ranks is None or rank in ranks:

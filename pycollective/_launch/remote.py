@@ -10,13 +10,18 @@ import contextlib
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pycollective._bootstrap import network
+from pycollective._bootstrap.launchers import Address
+from pycollective._bootstrap.rendezvous import listen_at
 from pycollective._diagnostics import finding
+from pycollective._errors import CollectiveError
+from pycollective._launch import allocation
 from pycollective._launch.host import Event, EventHandler, EventLoop, LocalHost
 from pycollective._version import VERSION
 
@@ -46,15 +51,22 @@ class RemoteHost:
         ssh: Sequence[str],
         loop: EventLoop,
         on_event: EventHandler,
+        listen: str | None,
     ) -> None:
-        self.name, self._ranks, self._on_event = name, ranks, on_event
+        """An empty `ssh` says that the host is a node of our Slurm allocation.
+
+        `listen` is the address to open there for rank 0, which may be empty for any port.
+        """
+        self.name, self.ranks, self._on_event = name, list(ranks), on_event
         self.handshake: dict[str, Any] | None = None
         self.ended = False
         self._surveys: list[Callable[[Any], None]] = []
-        agent = [sys.executable, "-m", __name__, *(["listen"] if 0 in ranks else [])]
+        agent = [sys.executable, "-m", __name__, *([] if listen is None else [f"at={listen}"])]
         options = [part for option in SSH_OPTIONS for part in ("-o", option)]
         self._ssh = subprocess.Popen(
-            [*ssh, "-T", *options, name, shlex.join(agent)],
+            [*ssh, "-T", *options, name, shlex.join(agent)]
+            if ssh
+            else allocation.step(name, agent),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -75,7 +87,7 @@ class RemoteHost:
 
     def _end(self) -> None:
         self.ended = True
-        for rank in self._ranks:
+        for rank in self.ranks:
             self._on_event(Event(rank, "lost", self.name.encode()))
 
     def _send(self, message: object) -> None:
@@ -86,15 +98,17 @@ class RemoteHost:
                 data = data[os.write(self._ssh.stdin.fileno(), data) :]
 
     def start(self, arguments: Sequence[str], env: dict[str, str]) -> None:
-        self._send(
-            {"ranks": list(self._ranks), "arguments": arguments, "env": env, "cwd": os.getcwd()}
-        )
+        self._send({"ranks": self.ranks, "arguments": arguments, "env": env, "cwd": os.getcwd()})
+
+    def replace(self, rank: int, env: dict[str, str]) -> None:
+        self.ranks += [] if rank in self.ranks else [rank]
+        self._send({"replace": rank, "env": env})
 
     def signal(self, number: int, ranks: Sequence[int] | None = None) -> None:
         self._send({"signal": number, "ranks": ranks})
 
     def send_line(self, rank: int, line: str) -> None:
-        if rank in self._ranks:
+        if rank in self.ranks:
             self._send({"tell": line, "rank": rank})
 
     def survey(self, on_answers: Callable[[Any], None]) -> None:
@@ -119,11 +133,19 @@ def _write(message: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def agent(listens: bool) -> None:
-    """The main function on the other host. With `listens`, it opens rank 0's port."""
+def open_listener(address: str) -> socket.socket:
+    """Opens rank 0's port: at an address, or if that is empty at any port of every interface."""
+    return listen_at(Address.parse(address)) if address else network.listen(None)
+
+
+def agent(listen: str | None) -> None:
+    """The main function on the other host."""
     loop = EventLoop()
     host = LocalHost(loop, lambda e: _write([e.rank, e.kind, base64.b64encode(e.data).decode()]))
-    listener = network.listen(None) if listens else None
+    try:
+        listener = None if listen is None else open_listener(listen)
+    except CollectiveError as error:
+        sys.exit(f"pycollective: {error}")
     port = listener.getsockname()[1] if listener else None
     # The launcher's address and this host's, as the ssh connection has them.
     ends = os.environ.get("SSH_CONNECTION", "").split()[0:3:2]
@@ -138,6 +160,8 @@ def agent(listens: bool) -> None:
                 return _write([None, "survey", finding.survey(os.getpid())])
             except (finding.NoJobError, OSError):
                 return _write([None, "survey", None])
+        if "replace" in request:
+            return host.replace(request["replace"], request["env"])
         if "tell" in request:
             return host.send_line(request["rank"], request["tell"])
         if not os.path.isdir(request["cwd"]):
@@ -157,4 +181,4 @@ def agent(listens: bool) -> None:
 
 
 if __name__ == "__main__":
-    agent(listens=len(sys.argv) > 1)
+    agent(sys.argv[1].removeprefix("at=") if len(sys.argv) > 1 else None)
