@@ -3,13 +3,16 @@
     cells.py PEER TRANSPORT CELL...
 
 A peer is another library. A cell is one measurement, written KIND:BYTES, and rank 0 prints a line
-of JSON for each. The method is that of `pycollective bench`.
+of JSON for each. The method is that of `pycollective bench`. No cell is begun once BENCH_SECONDS
+have passed.
 """
 
 import json
+import math
 import os
 import sys
 import tempfile
+import time
 
 import numpy as np
 
@@ -179,12 +182,15 @@ def contenders(comm, peer, kind, size):
 
 
 def main(peer_name, transport, *cells):
+    deadline = time.monotonic() + float(os.environ.get("BENCH_SECONDS", math.inf))
     if cores := os.environ.get("BENCH_CORES"):
         os.sched_setaffinity(0, map(int, cores.split(",")))
     comm = pc.init(transport=transport)
     assert comm.transport == os.environ.get("BENCH_TRANSPORT", transport), comm.transport
     peer = None if peer_name == "none" else Gloo(comm) if peer_name == "Gloo" else Mpi(comm)
     for cell in cells:
+        if comm.broadcast(time.monotonic() > deadline):
+            break
         kind, size = cell.split(":")
         rounds = int(os.environ.get("BENCH_ROUNDS", bench_cases.ROUNDS))
         timings = bench_cases.race(comm, contenders(comm, peer, kind, int(size)), rounds)

@@ -10,7 +10,6 @@ script rewrites docs/performance.md's tables, and exits with status 1 if a targe
 import statistics
 
 import peers
-from matplotlib.figure import Figure
 from report import DOCS, Targets, figure, publish, table
 
 from pycollective._bootstrap import cores
@@ -113,6 +112,8 @@ def tables(rows):
 
 
 def plot(rows):
+    from matplotlib.figure import Figure  # the scripts that import this one do not need it
+
     picture = Figure(figsize=(11, 5.5), layout="constrained")
     panels = picture.subplots(2, 4, sharex=True, sharey=True).ravel()
     for axes, label in zip(panels, [*COLLECTIVES, CROWDED], strict=True):

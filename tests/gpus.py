@@ -15,21 +15,21 @@ MARKS = [pytest.mark.gpu, pytest.mark.heavy]
 
 
 @functools.cache
-def is_true(module, expression):
-    """Asks another process, so that this one makes no CUDA context."""
-    return not run(
-        [sys.executable, "-c", f"import {module}; assert {expression}"], check=False
-    ).returncode
+def failure(code):
+    """Runs it in another process, so that this one makes no CUDA context. Returns its error."""
+    result = run([sys.executable, "-c", code], check=False)
+    return result.returncode and (result.stderr.splitlines() or ["it crashed"])[-1]
 
 
-def require(found, what):
-    if not found:
-        (pytest.fail if os.environ.get("REQUIRE_GPU") else pytest.skip)(f"it needs {what}")
+def require(code, what):
+    if reason := failure(code):
+        give_up = pytest.fail if os.environ.get("REQUIRE_GPU") else pytest.skip
+        give_up(f"it needs {what}: {reason}")
 
 
 def require_one():
-    test = "cupy.cuda.runtime.getDeviceCount(); from cupy.cuda import nccl; assert nccl.available"
-    require(is_true("cupy", test), "CuPy, NCCL and a GPU")
+    require("import cupy; assert cupy.cuda.runtime.getDeviceCount()", "CuPy and a GPU")
+    require("from cupy.cuda import nccl; assert nccl.available", "NCCL")
 
 
 def needed(test):

@@ -140,7 +140,7 @@ def torch_job(comm):
 
 @gpus.needed
 def test_torch_tensors_on_a_gpu():
-    gpus.require(gpus.is_true("torch", "torch.cuda.is_available()"), "torch with CUDA")
+    gpus.require("import torch; assert torch.cuda.is_available()", "torch with CUDA")
     pc.run(torch_job, 2, timeout=120)
 
 

@@ -80,7 +80,7 @@ def has_context_on_gpu_0(comm, cupy):
 
 @gpus.needed
 def test_closing_leaves_no_context_on_another_gpu():
-    several = gpus.is_true("cupy", "cupy.cuda.runtime.getDeviceCount() > 1")
+    several = not gpus.failure("import cupy; assert cupy.cuda.runtime.getDeviceCount() > 1")
     assert pc.run(real, 2, (has_context_on_gpu_0,), timeout=120) == [True, not several]
 
 
