@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import pytest
 
 from tests import hosts
@@ -50,6 +51,7 @@ class Cluster(NamedTuple):
             "SLURM_CONF": str(self.folder / "slurm.conf"),
             "HOME": str(self.folder),
             "PATH": PATH,
+            "UCX_TLS": "tcp,self",  # it would take the nodes for one host, by their boot id
         }
 
     def on(self, name):
@@ -70,6 +72,12 @@ class Cluster(NamedTuple):
         while self.run(["sinfo", "-hNo", "%t"], check=False).stdout.split() != ["idle"] * 2:
             assert time.monotonic() < deadline, (self.folder / "log").read_text()
             time.sleep(0.1)
+
+
+def _end_namespace(unshare):
+    """Kills the namespace's first process. Then unshare exits, once all the others have gone."""
+    for process in psutil.Process(unshare.pid).children() or [unshare]:
+        process.kill()
 
 
 @contextlib.contextmanager
@@ -94,7 +102,7 @@ def cluster():
             options = {"env": os.environ | slurm.env, "stdout": log, "stderr": log}
             words = [*slurm.on(name), *apart, "sh", "-c", '"$@" & wait', "init", *command]
             daemon = stack.enter_context(subprocess.Popen(words, **options))
-            stack.callback(daemon.kill)
+            stack.callback(_end_namespace, daemon)
 
         files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         serve("login", "munged", "-Ff", *(f"--{k}={folder / name}" for k, name in files.items()))

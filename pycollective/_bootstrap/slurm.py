@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def is_interactive() -> bool:
 
     SLURM_PTY_PORT also reaches real ranks, in two ways. The tasks of an srun that is typed at that
     prompt inherit it, but have no terminal. And `srun --pty python train.py` has a terminal, but
-    no shell that gives each command a process group of its own.
+    no interactive shell, which ignores SIGTTOU and puts commands in process groups of their own.
     """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False
@@ -67,5 +68,7 @@ def is_interactive() -> bool:
         task = Path(f"/proc/{os.environ['SLURM_TASK_PID']}/stat").read_bytes()
     except (KeyError, OSError):
         return True
-    group, _, terminal = map(int, task.rpartition(b")")[2].split()[2:5])
-    return bool(terminal) and (group != os.getpgrp() or hasattr(sys, "ps1"))
+    fields = task.rpartition(b")")[2].split()
+    group, terminal, ignored_signals = (int(fields[i]) for i in (2, 4, 30))
+    controls_jobs = group != os.getpgrp() or ignored_signals >> (signal.SIGTTOU - 1) & 1
+    return bool(terminal and (controls_jobs or hasattr(sys, "ps1")))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pycollective._errors import CollectiveError, writing
 
+HOST_FOLDERS = "/tmp", "/dev/shm"
 _UNUSABLE = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR}
 
 
@@ -58,7 +59,7 @@ def _make(path: Path) -> None:
 
 def _host_file() -> Path | None:
     """Returns a token file in a folder for temporary files, unless another user has made it."""
-    for folder in filter(None, (os.environ.get("TMPDIR"), "/tmp", "/dev/shm")):
+    for folder in filter(None, (os.environ.get("TMPDIR"), *HOST_FOLDERS)):
         path = Path(folder, f"pycollective-token-{os.geteuid()}")
         with contextlib.suppress(OSError):
             _make(path)

@@ -1,6 +1,7 @@
 """Show the build, the MPI library and the interfaces, and what is wrong."""
 
 import argparse
+import ctypes
 import os
 import platform
 import subprocess
@@ -11,7 +12,7 @@ import numpy as np
 
 import pycollective as pc
 from pycollective import _core
-from pycollective._bootstrap import cores, launchers, network, settings
+from pycollective._bootstrap import cores, launchers, network, settings, yama
 from pycollective._cli import mpirun, output
 from pycollective._comm.annotations import Transport
 from pycollective._core import compiled
@@ -37,13 +38,39 @@ def _output(command: list[str]) -> str:
     return " ".join(done.stdout.replace("\0", "").split())
 
 
-def _try_transport(transport: Transport, problems: list[str]) -> str:
+def _read_each_other(comm: pc.Communicator) -> str:
+    """Reads a word of the other rank's as large copies do. Returns why that fails, if it does."""
+    own, copy = np.array([comm.rank]), np.array([-1])
+    pid, address = comm.allgather((os.getpid(), own.ctypes.data))[1 - comm.rank]
+    read = getattr(ctypes.CDLL(None, use_errno=True), "process_vm_readv", None)
+    if read is None:
+        return "this system has no process_vm_readv"
+    local, remote = ((ctypes.c_size_t * 2)(at, own.nbytes) for at in (copy.ctypes.data, address))
+    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    failed = read(pid, local, one, remote, one, no_flags) < 0
+    reason = f"process_vm_readv fails ({os.strerror(ctypes.get_errno())})" if failed else ""
+    comm.barrier()  # keeps `own` alive for the other rank
+    return reason
+
+
+def _large_copies(refusal: str) -> str:
+    level = yama.scope()
+    if refusal:
+        cause = f", under Yama's ptrace_scope {level}" if level else ""
+        return f"through shared buffers, in two copies: {refusal}{cause}"
+    condition = ", if a launcher starts the ranks (Yama's ptrace_scope is 1)" if level == 1 else ""
+    return f"straight between the ranks' arrays{condition}"
+
+
+def _try_transport(transport: Transport, problems: list[str]) -> dict[str, str]:
+    name = f"{transport} transport"
     try:
-        pc.run(pc.Communicator.barrier, 2, transport=transport, join_timeout=30, timeout=30)
+        refusals = pc.run(_read_each_other, 2, transport=transport, join_timeout=30, timeout=30)
     except Exception as error:
         problems.append(f"A job of 2 ranks on {transport} failed: {error}")
-        return "fails"
-    return "works"
+        return {name: "fails"}
+    copies = {"large copies": _large_copies(max(refusals))} if transport == "shm" else {}
+    return {name: "works", **copies}
 
 
 def _try_mpi(library: str, launcher: str | None, problems: list[str]) -> str:
@@ -86,8 +113,8 @@ def main(args: argparse.Namespace) -> int:
         **{name: "(set)" if name.endswith("TOKEN") else text for name, text in variables.items()},
     }
     if launch is None and not problems:
-        rows["shm transport"] = _try_transport("shm", problems)
-        rows["tcp transport"] = _try_transport("tcp", problems)
+        rows |= _try_transport("shm", problems)
+        rows |= _try_transport("tcp", problems)
         rows["mpi transport"] = _try_mpi(library, launcher, problems)
     width = max(map(len, rows))
     for name, text in rows.items():

@@ -10,6 +10,7 @@ from pycollective._bootstrap import launchers, slurm
 
 # srun would apply these to our step. SSH_CONNECTION is of the user's login, not of the job's hosts.
 _UNSET = (
+    "SLURM_CPU_BIND",
     "SLURM_CPUS_PER_TASK",
     "SLURM_DISTRIBUTION",
     "SLURM_GPUS_PER_TASK",
