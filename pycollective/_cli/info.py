@@ -31,8 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _output(command: list[str]) -> str:
     """Asks in another process, since a broken MPI may abort or hang. Empty on failure."""
+    # In an allocation, mpirun would go through srun, and wait for tasks that our shell holds.
+    env = {name: text for name, text in os.environ.items() if not name.startswith(("SLURM", "PMI"))}
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+        done = subprocess.run(
+            command, env=env, capture_output=True, text=True, timeout=30, check=True
+        )
     except (OSError, subprocess.SubprocessError):
         return ""
     return " ".join(done.stdout.replace("\0", "").split())
