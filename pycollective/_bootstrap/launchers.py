@@ -211,6 +211,9 @@ def claim() -> None:
     """Marks this process as the launcher's rank, so that its children do not join too."""
     if detect():
         os.environ[CLAIM] = f"{os.getpid()} {_launches()}"
+    elif slurm.is_interactive():  # or MPI_Init would wait for the step's other tasks
+        for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:
+            del os.environ[name]
 
 
 def _is_inherited(launch: Launch) -> bool:

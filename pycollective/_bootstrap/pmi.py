@@ -36,7 +36,7 @@ def _library() -> Library:
     """Asks by ctypes. An import would start MPI, or keep the program's own from starting it."""
     try:
         spec = importlib.util.find_spec("mpi4py.MPI")
-        library = ctypes.CDLL(spec and spec.origin)
+        library = ctypes.CDLL(spec.origin if spec else None)
         version = ctypes.create_string_buffer(VERSION_BYTES)
         library.MPI_Get_library_version(version, ctypes.byref(ctypes.c_int()))
     except (AttributeError, ImportError, OSError, RuntimeError):  # no MPI, or a static one

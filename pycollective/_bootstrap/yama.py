@@ -47,11 +47,10 @@ def launcher_of(pids: Sequence[int]) -> int | None:
     Ranks that a shell or a cluster's daemon started have none: those start other things too.
     """
     if link := supervisor_link.inherited(supervisor_link.REPORTS):
-        found: int | None = struct.unpack(
-            "3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )[0]
+        credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        found: int = struct.unpack("3i", credentials)[0]
     elif launchers.foreign():
-        found = next(filter(_is_launcher, launchers.ancestors(os.getpid())), None)
+        found = next(filter(_is_launcher, launchers.ancestors(os.getpid())), 0)
     else:
         return None
     return found if all(found in launchers.ancestors(pid) for pid in pids) else None
