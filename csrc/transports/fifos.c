@@ -6,6 +6,7 @@
 
 #include "base/copying.h"
 #include "base/platform.h"
+#include "transports/inboxes.h"
 
 /* The writer releases `written` after the bytes, and the reader releases `read` after copying them
  * out; each acquires the other's counter. Neither wraps in practice. */
@@ -27,16 +28,14 @@ typedef struct {
 
 static size_t fifo_count(int local_size) { return 2 * (size_t)local_size * (size_t)(local_size - 1); }
 
-/* The number of FIFOs grows as the square of the ranks, so they shrink to stay near 16 MiB in all. */
-static size_t capacity_for(int local_size) {
-    size_t capacity = 1 << 18;
-    while (capacity > 1 << 11 && capacity * fifo_count(local_size) > 1 << 24) capacity /= 2;
-    return capacity;
-}
+/* The number of FIFOs grows as the square of the ranks. These limits keep them within 16 MiB. */
+enum { MOST_FIFO_RANKS = 8 };
+static size_t capacity_for(int local_size) { return local_size <= 6 ? 256 << 10 : 128 << 10; }
 
 static size_t doorbells_size(int local_size) { return (size_t)local_size * sizeof(pc_doorbell[2]); }
 
 size_t pc_fifos_size(int local_size) {
+    if (local_size > MOST_FIFO_RANKS) return pc_inboxes_size(local_size);
     return doorbells_size(local_size) + fifo_count(local_size) * (sizeof(fifo) + capacity_for(local_size));
 }
 
@@ -90,6 +89,7 @@ static void move(pc_transport *transport, pc_message *m) {
 static void close_fifos(pc_transport *transport) { free(transport); }
 
 pc_transport *pc_fifos_open(char *memory, int local_rank, int local_size, const int *local_ranks, int size) {
+    if (local_size > MOST_FIFO_RANKS) return pc_inboxes_open(memory, local_rank, local_size, local_ranks, size);
     fifos *all = malloc(sizeof *all + (size_t)size * sizeof(int));
     if (!all) return NULL;
     *all = (fifos){.transport = {.move = move, .close = close_fifos},

@@ -1,4 +1,5 @@
-/* The shared-memory transport: one FIFO of bytes for each ordered pair of ranks and channel. */
+/* The shared-memory transport: one FIFO of bytes for each ordered pair of ranks and channel. More than 8 ranks
+ * get inboxes instead, which take memory in proportion to the ranks. */
 #pragma once
 #include <stddef.h>
 
