@@ -44,6 +44,7 @@ def run(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> list[T]:
     """Calls `fn(comm, *args)` in several new Ray actors, and returns their results.
 
@@ -59,7 +60,7 @@ def run(
         so that a rank can fetch only its own shard.
     resources : dict, optional
         What each rank reserves, such as `{"CPU": 4, "GPU": 1}`. "CPU" is 1 unless it is given.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -89,7 +90,7 @@ def run(
     [42, 42]
     >>> ray.shutdown()
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     task.check(fn, args, settings)
     size, bundle = task.size_of(nprocs), _bundle(resources)
     if not ray.is_initialized():

@@ -46,6 +46,7 @@ def run(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> list[T]:
     """Calls `fn(comm, *args)` in several tasks of the Spark session, and returns their results.
 
@@ -58,7 +59,7 @@ def run(
         The number of ranks. Each needs a task slot at the same time.
     args : tuple, optional
         Further arguments for `fn`. Each rank gets its own copy.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -87,7 +88,7 @@ def run(
     >>> pycollective.spark.run(lambda comm, x: comm.allreduce(x), nprocs=2, args=(21,))
     [42, 42]
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     task.check(fn, args, settings)
     size, context = task.size_of(nprocs), _context()
     stage = _Stage(context, driver.pack(fn, args), settings)
@@ -105,6 +106,7 @@ def map_shards(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> list[T]:
     """Calls `fn(comm, partition, *args)` on all partitions of `data` at once, each as a rank.
 
@@ -118,7 +120,7 @@ def map_shards(
         Each partition needs a task slot at the same time.
     args : tuple, optional
         Further arguments for `fn`. Each rank gets its own copy.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -150,7 +152,7 @@ def map_shards(
     >>> pycollective.spark.map_shards(lambda comm, rows: comm.allreduce(sum(rows)), rdd)
     [4950, 4950]
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     task.check(fn, args, settings)
     if not isinstance(data, pyspark.RDD | pyspark.sql.DataFrame):
         raise TypeError(f"data must be a Spark RDD or DataFrame, not {type(data).__name__}.")

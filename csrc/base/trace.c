@@ -2,14 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <math.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/time.h>
 
 #include "base/platform.h"
 #include "base/spawn.h"
@@ -38,7 +36,7 @@ struct pc_trace {
     chunk incoming; /* from a source */
     pc_event queue[QUEUED_EVENTS];
     double *heard; /* from each source */
-    struct pollfd sources[];
+    struct pollfd polled[];
 };
 
 static unsigned forks; /* a forked child has none of the threads, and leaves its parent's traces alone */
@@ -92,20 +90,19 @@ static void append(int fd, const char *path, chunk *events) {
 
 /* Between hosts. */
 
-static bool transfer(int fd, void *data, size_t size, bool sending) {
+/* Moves all of `data`, unless the other end fails or is silent for the trace's timeout. */
+static bool transfer(const pc_trace *trace, pc_connection *connection, void *data, size_t size, bool sending) {
     for (char *at = data, *end = at + size; at < end;) {
-        size_t left = (size_t)(end - at);
-        ssize_t done = sending ? send(fd, at, left, MSG_NOSIGNAL) : recv(fd, at, left, 0);
-        if (done > 0) at += done;
-        else if (!done || errno != EINTR) return false;
+        ssize_t done = pc_connection_move_within(connection, sending, at, (size_t)(end - at), trace->setup.timeout);
+        if (done <= 0) return false;
+        at += done;
     }
     return true;
 }
 
-static void hang_up(int *fd) {
-    shutdown(*fd, SHUT_RDWR); /* a forked child may hold it too */
-    close(*fd);
-    *fd = -1;
+static void hang_up(pc_connection *connection) {
+    shutdown(connection->fd, SHUT_RDWR); /* a forked child may hold it too */
+    pc_connection_close(connection);
 }
 
 /* An empty chunk tells rank 0 that we are alive. Rank 0 never writes, so a readable socket means that it has gone. */
@@ -113,9 +110,9 @@ static void deliver(pc_trace *trace, chunk *events) {
     pc_trace_setup *setup = &trace->setup;
     if (!events->size && pc_now() < trace->flushed + setup->timeout / 4) return;
     trace->flushed = pc_now();
-    if (setup->collector >= 0) {
-        bool gone = poll(&(struct pollfd){setup->collector, POLLIN, 0}, 1, 0) > 0;
-        if (!gone && transfer(setup->collector, events, sizeof events->size + events->size, true)) return;
+    if (setup->collector.fd >= 0) {
+        bool gone = poll(&(struct pollfd){setup->collector.fd, POLLIN, 0}, 1, 0) > 0;
+        if (!gone && transfer(trace, &setup->collector, events, sizeof events->size + events->size, true)) return;
         hang_up(&setup->collector);
     }
     if (setup->file < 0 && events->size) setup->file = open(setup->path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
@@ -201,23 +198,35 @@ void pc_trace_flush(pc_trace *trace) {
     if (trace->forks == forks) write_events(trace, false);
 }
 
+/* Appends a source's next chunk, if one has begun to arrive. Returns false if the source has ended. */
+static bool receive_chunk(pc_trace *trace, int index) {
+    chunk *events = &trace->incoming;
+    pc_connection *source = &trace->setup.sources[index];
+    ssize_t got = pc_connection_move_within(source, false, &events->size, sizeof events->size, 0);
+    if (got <= 0) return got && errno == EAGAIN;
+    if (!transfer(trace, source, (char *)&events->size + got, sizeof events->size - (size_t)got, false) ||
+        events->size > BUFFER_BYTES || !transfer(trace, source, events->text, events->size, false))
+        return false;
+    append(trace->setup.file, trace->setup.path, events);
+    trace->heard[index] = pc_now();
+    return true;
+}
+
 /* Appends a chunk from each source that has one. Returns how many sources are left. */
 static int collect(pc_trace *trace) {
-    chunk *events = &trace->incoming;
-    int left = 0;
-    poll(trace->sources, (nfds_t)trace->setup.source_count, FLUSH_MILLISECONDS);
+    pc_connection *sources = trace->setup.sources;
+    int left = 0, count = trace->setup.source_count, milliseconds = FLUSH_MILLISECONDS;
+    for (int i = 0; i < count; i++) {
+        trace->polled[i] = (struct pollfd){sources[i].fd, POLLIN, 0};
+        if (pc_connection_may_hold_more(&sources[i])) milliseconds = 0;
+    }
+    poll(trace->polled, (nfds_t)count, milliseconds);
     double now = pc_now();
-    for (int i = 0; i < trace->setup.source_count; i++) {
-        struct pollfd *source = &trace->sources[i];
-        if (source->fd < 0) continue;
-        if (source->revents && transfer(source->fd, &events->size, sizeof events->size, false) &&
-            events->size <= BUFFER_BYTES && transfer(source->fd, events->text, events->size, false)) {
-            append(trace->setup.file, trace->setup.path, events);
-            trace->heard[i] = now;
-        } else if (source->revents || now > trace->heard[i] + trace->setup.timeout) {
-            hang_up(&source->fd);
-        }
-        left += source->fd >= 0;
+    for (int i = 0; i < count; i++) {
+        if (sources[i].fd < 0) continue;
+        bool ready = trace->polled[i].revents || pc_connection_may_hold_more(&sources[i]);
+        if (ready ? !receive_chunk(trace, i) : now > trace->heard[i] + trace->setup.timeout) hang_up(&sources[i]);
+        left += sources[i].fd >= 0;
     }
     return left;
 }
@@ -264,30 +273,23 @@ static void count_fork(void) {
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
 
-static void limit_waits(int fd, double seconds) {
-    struct timeval limit = {.tv_sec = (time_t)ceil(seconds)};
-    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
-    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
-}
-
 pc_trace *pc_trace_open(const pc_trace_setup *setup) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     pc_trace_thread();
     size_t count = (size_t)setup->source_count;
-    pc_trace *trace =
-        calloc(1, sizeof *trace + count * (sizeof(struct pollfd) + sizeof(double)) + strlen(setup->path) + 1);
+    size_t each = sizeof(struct pollfd) + sizeof(double) + sizeof(pc_connection);
+    pc_trace *trace = calloc(1, sizeof *trace + count * each + strlen(setup->path) + 1);
     if (!trace) return NULL;
     trace->setup = *setup;
-    trace->heard = (double *)(trace->sources + count);
-    trace->setup.path = strcpy((char *)(trace->heard + count), setup->path);
+    trace->heard = (double *)(trace->polled + count);
+    trace->setup.sources = (pc_connection *)(trace->heard + count);
+    trace->setup.path = strcpy((char *)(trace->setup.sources + count), setup->path);
     trace->forks = forks;
     pthread_mutex_init(&trace->adding, NULL);
     pthread_mutex_init(&trace->flushing, NULL);
-    if (setup->collector >= 0) limit_waits(setup->collector, setup->timeout);
     for (size_t i = 0; i < count; i++) {
-        limit_waits(setup->sources[i], setup->timeout);
-        trace->sources[i] = (struct pollfd){setup->sources[i], POLLIN, 0};
+        trace->setup.sources[i] = setup->sources[i];
         trace->heard[i] = pc_now();
     }
     pthread_t thread;
@@ -305,7 +307,7 @@ bool pc_trace_finish(pc_trace *trace, double seconds) {
     if (trace->forks != forks) return true;
     pc_trace_flush(trace);
     pthread_mutex_lock(&trace->flushing);
-    if (trace->setup.collector >= 0) hang_up(&trace->setup.collector);
+    if (trace->setup.collector.fd >= 0) hang_up(&trace->setup.collector);
     pthread_mutex_unlock(&trace->flushing);
     trace->finishing = true;
     for (double deadline = pc_now() + seconds; !trace->finished && pc_now() < deadline;) pc_nap(1e-3);

@@ -10,6 +10,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/connection.h"
+
 typedef struct pc_trace pc_trace;
 
 /* One call. Its strings are never freed, need no escapes, and have under 3,000 bytes. Times are by pc_now. */
@@ -32,8 +34,8 @@ typedef struct {
     double timeout; /* after which a silent socket is given up */
     int file;       /* stays open; -1 on another host, which opens `path` only if it loses `collector` */
     const char *path;
-    int collector;      /* a blocking socket to rank 0, or -1 */
-    const int *sources; /* on rank 0, the other ends of those */
+    pc_connection collector; /* to rank 0, if this is another host */
+    pc_connection *sources;  /* on rank 0, the other ends of those */
     int source_count;
     bool has_spare_core;
 } pc_trace_setup;

@@ -27,6 +27,22 @@ bool pc_address_parse(pc_address *address, const char *host, size_t size, int po
     return true;
 }
 
+bool pc_address_is_afar(int fd) {
+    union {
+        struct sockaddr any;
+        struct sockaddr_in four;
+        struct sockaddr_in6 six;
+    } own, peer;
+    if (getsockname(fd, &own.any, &(socklen_t){sizeof own})) return true;
+    if (own.any.sa_family == AF_UNIX) return false;
+    if (getpeername(fd, &peer.any, &(socklen_t){sizeof peer})) return true;
+    if (own.any.sa_family == AF_INET)
+        return ntohl(peer.four.sin_addr.s_addr) >> 24 != 127 && peer.four.sin_addr.s_addr != own.four.sin_addr.s_addr;
+    const struct in6_addr *address = &peer.six.sin6_addr;
+    return !IN6_IS_ADDR_LOOPBACK(address) && !(IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == 127) &&
+           memcmp(address, &own.six.sin6_addr, sizeof *address);
+}
+
 int pc_interface_describe(const struct ifaddrs *entry, char *host, size_t capacity) {
     if (!entry->ifa_addr || !entry->ifa_netmask || !(entry->ifa_flags & IFF_UP)) return -1;
     int family = entry->ifa_addr->sa_family, prefix = 0;

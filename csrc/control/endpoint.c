@@ -7,11 +7,11 @@
 #include "control/lock.h"
 #include "control/thread.h"
 
-pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout,
+pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout, bool encrypts,
                               const pc_handlers *handlers) {
     pc_endpoint *endpoint = calloc(1, sizeof *endpoint + (size_t)size * sizeof(pc_peer));
     if (!endpoint) return NULL;
-    endpoint->job = (pc_job){.rank = rank, .size = size, .silence_timeout = silence_timeout};
+    endpoint->job = (pc_job){.rank = rank, .size = size, .silence_timeout = silence_timeout, .encrypts = encrypts};
     memcpy(endpoint->job.key, key, sizeof endpoint->job.key);
     endpoint->heartbeat_seconds = 1;
     endpoint->handlers = handlers;
@@ -55,7 +55,7 @@ int pc_endpoint_listen(pc_endpoint *endpoint, int fd) {
 void pc_endpoint_unlisten(pc_endpoint *endpoint, int fd) {
     pthread_mutex_lock(&pc_lock);
     for (pc_socket *s = pc_sockets; s; s = s->next)
-        if (s->endpoint == endpoint && s->state == PC_LISTENING && s->fd == fd) pc_socket_close(s);
+        if (s->endpoint == endpoint && s->state == PC_LISTENING && s->connection.fd == fd) pc_socket_close(s);
     pc_thread_start_or_wake();
     pthread_mutex_unlock(&pc_lock);
 }
@@ -69,8 +69,9 @@ int pc_endpoint_dial(pc_endpoint *endpoint, int rank, enum pc_route route, int p
     return s ? 0 : ENOMEM;
 }
 
-int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t scope, bool dialed) {
-    int result = -EAGAIN;
+int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t scope, bool dialed,
+                     pc_connection *connection) {
+    int result = EAGAIN;
     pthread_mutex_lock(&pc_lock);
     for (pc_socket *s = pc_sockets; s; s = s->next) {
         const pc_hello *hello = &s->handshake.proof.hello;
@@ -78,11 +79,18 @@ int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t sco
             hello->purpose != purpose || hello->scope != scope || (*rank >= 0 && *rank != s->rank))
             continue;
         *rank = s->rank;
-        result = s->error ? -s->error : s->fd;
-        s->fd = -1;
+        if (!(result = s->error)) *connection = s->connection;
+        s->connection = (pc_connection){-1, NULL};
         pc_socket_close(s);
         break;
     }
     pthread_mutex_unlock(&pc_lock);
     return result;
+}
+
+int pc_endpoint_refusal(pc_endpoint *endpoint, int rank) {
+    pthread_mutex_lock(&pc_lock);
+    int refusal = endpoint->peers[rank].refusal;
+    pthread_mutex_unlock(&pc_lock);
+    return refusal;
 }

@@ -1,5 +1,5 @@
 /* An endpoint connects this process to one job. It holds the listening sockets, the job's key and every
- * rank's address. One native thread serves all the endpoints of a process: it opens and authenticates
+ * rank's address. One native thread serves all the endpoints of a process: it opens, secures and authenticates
  * every socket, keeps the control sockets, and parks the rest until their users take them. It never
  * calls Python or MPI, so a rank that holds the GIL still answers.
  *
@@ -16,12 +16,13 @@
  *     survey       asks every rank what it is waiting for
  */
 #pragma once
+#include "base/connection.h"
 #include "control/addresses.h"
 #include "control/handlers.h"
 #include "control/handshake.h"
 
 /* Returns NULL if memory runs out. */
-pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout,
+pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout, bool encrypts,
                               const pc_handlers *handlers);
 void pc_endpoint_close(pc_endpoint *endpoint); /* close its monitors first */
 
@@ -37,6 +38,10 @@ void pc_endpoint_unlisten(pc_endpoint *endpoint, int fd);
 /* Starts a connection to `rank`. Unless this returns an errno, pc_endpoint_take gives the outcome. */
 int pc_endpoint_dial(pc_endpoint *endpoint, int rank, enum pc_route route, int purpose, uint64_t scope);
 
-/* Returns an authenticated, non-blocking socket, which the caller then owns; or -EAGAIN if there is none
- * yet; or the negated errno of a failed dial. A negative *rank matches any rank, and is set to it. */
-int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t scope, bool dialed);
+/* Sets *connection to an authenticated connection, which the caller then owns, and returns 0. Or it returns EAGAIN if
+ * there is none yet, or the error of a failed dial. A negative *rank matches any rank, and is set to it. */
+int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t scope, bool dialed,
+                     pc_connection *connection);
+
+/* Why a process that has the key could not join as `rank`: one of connection.h's codes, or 0. */
+int pc_endpoint_refusal(pc_endpoint *endpoint, int rank);

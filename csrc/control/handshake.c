@@ -8,7 +8,7 @@
 #endif
 
 static const char MAGIC[12] = {'p', 'y', 'c', 'o', 'l', 'l', 'e', 'c', 't', 'i', 'v', 'e'};
-enum { PROTOCOL_VERSION = 2 };
+enum { PROTOCOL_VERSION = 3 };
 
 /* The two MACs cover prefixes of different lengths, so one cannot be replayed as the other. */
 #define PROVED offsetof(pc_handshake, proof.mac)
@@ -20,6 +20,11 @@ static bool verify(const pc_handshake *handshake, size_t covered, const uint8_t 
     pc_hmac(key, handshake, covered, expected);
     for (int i = 0; i < PC_DIGEST_BYTES; i++) difference |= expected[i] ^ mac[i];
     return difference == 0;
+}
+
+void pc_handshake_psk(const uint8_t *key, uint8_t psk[PC_DIGEST_BYTES]) {
+    static const char LABEL[] = "TLS 1.3 external PSK";
+    pc_hmac(key, LABEL, sizeof LABEL - 1, psk);
 }
 
 int pc_handshake_challenge(pc_handshake *handshake) {

@@ -211,7 +211,7 @@ static void on_peer_lost(pc_endpoint *endpoint, int job_rank, enum pc_fault_kind
             member->closed = true;
             continue;
         }
-        blame(monitor, kind, kind == PC_NO_DESCRIPTORS ? monitor->rank : rank, 0, error ? strerror(error) : "");
+        blame(monitor, kind, kind == PC_NO_DESCRIPTORS ? monitor->rank : rank, 0, error ? pc_strerror(error) : "");
     }
 }
 

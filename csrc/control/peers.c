@@ -91,7 +91,8 @@ void pc_peers_fail_socket(pc_socket *s, int error) {
     for (pc_socket *other = pc_sockets; other; other = other->next)
         if (other->endpoint == endpoint && other->rank == s->rank && pc_socket_is_control(other)) {
             if (!peer->sender) peer->sender = other;
-            if (was_open && !is_on_this_host(peer)) shutdown(other->fd, SHUT_WR);
+            if (was_open && error == EBADMSG) pc_peer_cut_off(endpoint, s->rank, PC_DISCONNECTED, error);
+            if (was_open && !is_on_this_host(peer)) shutdown(other->connection.fd, SHUT_WR);
             return;
         }
     disconnect(endpoint, s->rank, error);
@@ -143,13 +144,21 @@ static void receive_frames(pc_socket *s) {
     if (error) pc_peers_fail_socket(s, error);
 }
 
+static void note_refusal(const pc_socket *s, int error) {
+    const pc_hello *hello = &s->handshake.proof.hello;
+    if (error < PC_ENCRYPT_DIFFERS || s->dialed || hello->purpose != PC_FOR_JOIN) return;
+    if (hello->rank < s->endpoint->job.size) s->endpoint->peers[hello->rank].refusal = error;
+}
+
 void pc_peers_serve_socket(pc_socket *s) {
     if (s->state == PC_CLOSED) return; /* during the poll */
-    int event = pc_socket_serve(s, &s->endpoint->job);
-    if (event == PC_OPENED && pc_socket_is_client(s)) add_client(s);
-    else if (event == PC_OPENED) add_control_socket(s);
-    else if (event == PC_READ) receive_frames(s);
-    else if (event != PC_NO_EVENT) pc_peers_fail_socket(s, event);
+    do {
+        int event = pc_socket_serve(s, &s->endpoint->job);
+        if (event == PC_OPENED && pc_socket_is_client(s)) add_client(s);
+        else if (event == PC_OPENED) add_control_socket(s);
+        else if (event == PC_READ) receive_frames(s);
+        else if (event != PC_NO_EVENT) note_refusal(s, event), pc_peers_fail_socket(s, event);
+    } while (pc_socket_may_hold_more(s));
 }
 
 /* Heartbeats. */

@@ -14,6 +14,7 @@ typedef struct {
     bool cut_off;          /* we treat it as lost for good, whether or not it is alive */
     bool has_cut_us_off;
     int error;             /* why a frame to it was lost, for which the next heartbeat cuts it off */
+    int refusal;           /* why it could not join, though it has the key: see judge_terms in sockets.c */
     double heard;          /* when it last sent anything */
 } pc_peer;
 

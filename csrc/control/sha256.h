@@ -1,5 +1,5 @@
 /* HMAC-SHA-256 (FIPS 180-4, RFC 2104). The control thread cannot call Python's hashlib, and
- * linking OpenSSL would make every install from source need its headers. */
+ * a job that encrypts nothing must not need OpenSSL. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

@@ -15,26 +15,13 @@
 
 enum { UNAUTHENTICATED_LIMIT = 128 };
 
+/* Over TCP the dialer speaks first: it starts TLS, or sends one of the first two bytes. These only save a wrong start.
+ * What decides whether a socket may be used is `judge_terms`, from terms that both ends have signed. */
+enum { OPENS_PLAIN = 0xf0, OFFERS_TLS /* it sees no need for it */, ASKS_FOR_TLS /* the listener does */ };
+
 pc_socket *pc_sockets;
 
 static bool would_block(void) { return errno == EAGAIN || errno == EINTR; }
-
-static bool append(pc_bytes *bytes, const void *data, size_t size) {
-    if (bytes->size + size > bytes->capacity) {
-        size_t capacity = 2 * (bytes->size + size);
-        char *grown = realloc(bytes->data, capacity);
-        if (!grown) return false;
-        bytes->data = grown;
-        bytes->capacity = capacity;
-    }
-    if (size) memcpy(bytes->data + bytes->size, data, size);
-    bytes->size += size;
-    return true;
-}
-
-static void consume(pc_bytes *bytes, size_t size) {
-    memmove(bytes->data, bytes->data + size, bytes->size -= size);
-}
 
 static double handshake_deadline(const pc_job *job) { return pc_now() + fmax(job->silence_timeout, 10); }
 
@@ -44,8 +31,8 @@ static pc_socket *add(pc_endpoint *endpoint, int fd, enum pc_socket_state state,
         if (fd >= 0) close(fd);
         return NULL;
     }
-    *s = (pc_socket){
-        .next = pc_sockets, .endpoint = endpoint, .state = state, .fd = fd, .rank = -1, .deadline = deadline};
+    *s = (pc_socket){.next = pc_sockets, .endpoint = endpoint, .state = state, .connection.fd = fd, .rank = -1,
+                     .deadline = deadline};
     if (fd >= 0) {
         int on = 1;
         fcntl(fd, F_SETFL, O_NONBLOCK);
@@ -69,6 +56,7 @@ pc_socket *pc_socket_dial(pc_endpoint *endpoint, const pc_job *job, int rank, co
     s->rank = rank;
     s->dialed = true;
     s->handshake.proof.hello = (pc_hello){scope, purpose, job->rank};
+    s->handshake.proof.callee = rank;
     if (fd >= 0 && connect(fd, (const struct sockaddr *)&address->storage, address->size) && errno != EINPROGRESS)
         *error = errno;
     return s;
@@ -77,12 +65,9 @@ pc_socket *pc_socket_dial(pc_endpoint *endpoint, const pc_job *job, int rank, co
 /* Closing. */
 
 void pc_socket_close(pc_socket *s) {
-    if (s->fd >= 0) {
-        /* A poll in progress keeps the socket alive; this frees the port at once. */
-        if (s->state == PC_LISTENING) shutdown(s->fd, SHUT_RDWR);
-        close(s->fd);
-    }
-    s->fd = -1;
+    /* A poll in progress keeps the socket alive; this frees the port at once. */
+    if (s->state == PC_LISTENING) shutdown(s->connection.fd, SHUT_RDWR);
+    pc_connection_close(&s->connection);
     s->endpoint = NULL;
     s->state = PC_CLOSED;
 }
@@ -120,7 +105,7 @@ void pc_sockets_free_closed(void) {
 
 bool pc_socket_queue_frame(pc_socket *s, const pc_frame *frame, const void *payload) {
     size_t before = s->out.size;
-    if (append(&s->out, frame, sizeof *frame) && append(&s->out, payload, frame->size)) return true;
+    if (pc_bytes_append(&s->out, frame, sizeof *frame) && pc_bytes_append(&s->out, payload, frame->size)) return true;
     s->out.size = before;
     return false;
 }
@@ -128,17 +113,17 @@ bool pc_socket_queue_frame(pc_socket *s, const pc_frame *frame, const void *payl
 /* A failed write is left for the reading side to find, after any frames still unread. */
 void pc_socket_flush(pc_socket *s) {
     if (s->state != PC_OPEN || !s->out.size) return;
-    ssize_t sent = send(s->fd, s->out.data, s->out.size, MSG_NOSIGNAL);
-    if (sent > 0) consume(&s->out, (size_t)sent);
+    ssize_t sent = pc_connection_send(&s->connection, s->out.data, s->out.size);
+    if (sent > 0) pc_bytes_consume(&s->out, (size_t)sent);
     else if (!would_block()) s->out.size = 0;
 }
 
 static int read_more(pc_socket *s) {
     char chunk[1 << 14];
-    ssize_t got = recv(s->fd, chunk, sizeof chunk, 0);
+    ssize_t got = pc_connection_receive(&s->connection, chunk, sizeof chunk);
     if (got < 0 && would_block()) return PC_NO_EVENT;
     if (got <= 0) return got ? errno : ECONNRESET;
-    return append(&s->in, chunk, (size_t)got) ? PC_READ : ENOMEM;
+    return pc_bytes_append(&s->in, chunk, (size_t)got) ? PC_READ : ENOMEM;
 }
 
 int pc_socket_peek_frame(const pc_socket *s, const pc_frame **frame) {
@@ -150,19 +135,21 @@ int pc_socket_peek_frame(const pc_socket *s, const pc_frame **frame) {
     return 0;
 }
 
-void pc_socket_drop_frame(pc_socket *s) { consume(&s->in, sizeof(pc_frame) + ((const pc_frame *)s->in.data)->size); }
+void pc_socket_drop_frame(pc_socket *s) {
+    pc_bytes_consume(&s->in, sizeof(pc_frame) + ((const pc_frame *)s->in.data)->size);
+}
 
 /* The handshake. */
 
 /* Returns 0 or an errno. Handshake messages are far smaller than an empty socket's buffer. */
 static int send_whole(pc_socket *s, const void *message, size_t size) {
-    ssize_t sent = send(s->fd, message, size, MSG_NOSIGNAL);
+    ssize_t sent = pc_connection_send(&s->connection, message, size);
     return sent == (ssize_t)size ? 0 : sent < 0 ? errno : ENOBUFS;
 }
 
 /* True once all of the message has arrived. Sets *error if the connection has failed. */
 static bool receive_whole(pc_socket *s, void *message, size_t size, int *error) {
-    ssize_t got = recv(s->fd, (char *)message + s->received, size - s->received, 0);
+    ssize_t got = pc_connection_receive(&s->connection, (char *)message + s->received, size - s->received);
     if (got <= 0) {
         if (!got || !would_block()) *error = got ? errno : ECONNRESET;
         return false;
@@ -171,14 +158,29 @@ static bool receive_whole(pc_socket *s, void *message, size_t size, int *error) 
     return s->received == 0;
 }
 
+/* Returns 0, or why two ends that have the key may not use this socket. */
+static int judge_terms(const pc_socket *s) {
+    unsigned listener = s->handshake.challenge.terms, dialer = s->handshake.proof.terms;
+    if ((listener ^ dialer) & PC_ENCRYPTS) return PC_ENCRYPT_DIFFERS;
+    if (s->connection.tls || !(dialer & PC_ENCRYPTS) || !((listener | dialer) & PC_IS_AFAR)) return 0;
+    return pc_tls_is_available() ? PC_NO_OPENSSL_THERE : PC_NO_OPENSSL_HERE;
+}
+
 static int finish_handshake(pc_socket *s) {
+    int error = judge_terms(s);
+    if (error) return error;
+    if (!s->dialed) s->rank = s->handshake.proof.hello.rank;
     s->state = pc_socket_is_control(s) ? PC_OPEN : PC_PARKED;
     return s->state == PC_OPEN ? PC_OPENED : PC_NO_EVENT;
 }
 
-static bool is_from_our_user(int fd) {
+static bool is_unix(int fd) {
     struct sockaddr_storage own = {0};
-    if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) || own.ss_family != AF_UNIX) return false;
+    return !getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) && own.ss_family == AF_UNIX;
+}
+
+static bool is_from_our_user(int fd) {
+    if (!is_unix(fd)) return false;
 #ifdef __linux__
     struct ucred peer;
     return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) && peer.uid == geteuid();
@@ -189,7 +191,7 @@ static bool is_from_our_user(int fd) {
 }
 
 static int admit_client(pc_socket *s) {
-    if (!is_from_our_user(s->fd)) return EACCES;
+    if (!is_from_our_user(s->connection.fd)) return EACCES;
     s->state = PC_OPEN;
     return PC_OPENED;
 }
@@ -199,14 +201,70 @@ static int answer(pc_socket *s, const pc_job *job) {
     const pc_hello *hello = &handshake->proof.hello;
     bool proved = pc_handshake_answer(handshake, job->key);
     /* A joining rank's number is judged by the rendezvous, which can say what is wrong with it. */
-    bool belongs = hello->rank >= 0 && (hello->purpose == PC_FOR_JOIN || hello->rank < job->size) &&
+    bool is_for_us = hello->rank < job->size && handshake->proof.callee == job->rank;
+    bool belongs = hello->rank >= 0 && (hello->purpose == PC_FOR_JOIN || is_for_us) &&
                    (hello->purpose != PC_FOR_CONTROL || hello->scope == job->id);
     if (proved && !belongs) return EACCES;
     int error = send_whole(s, handshake->answer, sizeof handshake->answer);
     if (error) return error;
     if (!proved) return EACCES;
-    s->rank = hello->rank;
     return finish_handshake(s);
+}
+
+static uint16_t terms_of(int fd, const pc_job *job) {
+    return (job->encrypts ? PC_ENCRYPTS : 0) | (pc_address_is_afar(fd) ? PC_IS_AFAR : 0);
+}
+
+static bool needs_tls(unsigned terms) { return terms == (PC_ENCRYPTS | PC_IS_AFAR); }
+
+static int send_byte(pc_socket *s, uint8_t byte) { return send_whole(s, &byte, 1); }
+
+/* Starts the exchange of handshake.h. */
+static int authenticate(pc_socket *s) {
+    s->state = s->dialed ? PC_AWAITS_CHALLENGE : PC_AWAITS_PROOF;
+    if (s->dialed) return 0;
+    int error = pc_handshake_challenge(&s->handshake);
+    return error ? error : send_whole(s, &s->handshake.challenge, sizeof s->handshake.challenge);
+}
+
+static int secure(pc_socket *s) {
+    int error = pc_tls_handshake(s->connection.tls);
+    return error == EAGAIN ? 0 : error ? error : authenticate(s);
+}
+
+static int start_tls(pc_socket *s, const pc_job *job) {
+    uint8_t psk[PC_PSK_BYTES];
+    pc_handshake_psk(job->key, psk);
+    s->connection.tls = pc_tls_open(s->connection.fd, psk, s->dialed, job->silence_timeout);
+    return s->connection.tls ? secure(s) : ENOMEM;
+}
+
+static int send_opening(pc_socket *s, const pc_job *job) {
+    unsigned terms = s->handshake.proof.terms = terms_of(s->connection.fd, job);
+    if (is_unix(s->connection.fd)) return authenticate(s);
+    s->state = PC_AWAITS_OPENING;
+    if (needs_tls(terms) && pc_tls_is_available()) return start_tls(s, job);
+    return send_byte(s, terms == PC_ENCRYPTS ? OFFERS_TLS : OPENS_PLAIN);
+}
+
+/* Without OpenSSL on one end, the two go on in plain text just far enough to tell each other so. */
+static int receive_opening(pc_socket *s, const pc_job *job) {
+    uint8_t first[4096];
+    ssize_t got = recv(s->connection.fd, first, 1, MSG_PEEK);
+    if (got <= 0) return !got ? ECONNRESET : would_block() ? 0 : errno;
+    if (pc_tls_starts_with(*first) && (s->dialed ? s->connection.tls != NULL : pc_tls_is_available())) {
+        s->state = PC_SECURING;
+        return s->dialed ? secure(s) : start_tls(s, job);
+    }
+    if (s->dialed && (*first != ASKS_FOR_TLS || s->connection.tls)) {
+        pc_tls_free(s->connection.tls);
+        s->connection.tls = NULL;
+        return authenticate(s);
+    }
+    if (recv(s->connection.fd, first, pc_tls_starts_with(*first) ? sizeof first : 1, 0) < 0) return errno;
+    if (s->dialed) return pc_tls_is_available() ? start_tls(s, job) : send_byte(s, OPENS_PLAIN);
+    bool asks = *first == OFFERS_TLS && needs_tls(s->handshake.challenge.terms) && pc_tls_is_available();
+    return asks ? send_byte(s, ASKS_FOR_TLS) : authenticate(s);
 }
 
 /* Connections that never authenticate must not use up the descriptors that ranks need, so beyond a
@@ -214,19 +272,19 @@ static int answer(pc_socket *s, const pc_job *job) {
 static void limit_unauthenticated(const pc_endpoint *endpoint, const pc_job *job) {
     int room = UNAUTHENTICATED_LIMIT + 3 * job->size;
     for (pc_socket *s = pc_sockets; s; s = s->next)
-        if (s->endpoint == endpoint && s->state == PC_AWAITS_PROOF && room-- <= 0) pc_socket_close(s);
+        if (s->endpoint == endpoint && !s->dialed && pc_socket_is_in_handshake(s) && room-- <= 0) pc_socket_close(s);
 }
 
 static void accept_one(pc_socket *listener, const pc_job *job) {
-    int fd = accept(listener->fd, NULL, NULL);
+    int fd = accept(listener->connection.fd, NULL, NULL);
     if (fd < 0) {
         if (errno == EMFILE || errno == ENFILE) listener->deadline = pc_now() + 0.1;
         return;
     }
-    pc_socket *s = add(listener->endpoint, fd, PC_AWAITS_PROOF, handshake_deadline(job));
+    pc_socket *s = add(listener->endpoint, fd, PC_AWAITS_OPENING, handshake_deadline(job));
     if (!s) return;
-    if (pc_handshake_challenge(&s->handshake)) return pc_socket_close(s);
-    if (send_whole(s, &s->handshake.challenge, sizeof s->handshake.challenge)) pc_socket_close(s);
+    s->handshake.challenge.terms = terms_of(fd, job);
+    if (is_unix(fd) && authenticate(s)) pc_socket_close(s);
     limit_unauthenticated(listener->endpoint, job);
 }
 
@@ -257,10 +315,11 @@ int pc_socket_serve(pc_socket *s, const pc_job *job) {
         accept_one(s, job);
         return PC_NO_EVENT;
     case PC_CONNECTING:
-        getsockopt(s->fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
-        if (!error && is_connected_to_itself(s->fd)) error = ECONNREFUSED;
-        s->state = PC_AWAITS_CHALLENGE;
-        return error;
+        getsockopt(s->connection.fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+        if (!error && is_connected_to_itself(s->connection.fd)) error = ECONNREFUSED;
+        return error ? error : send_opening(s, job);
+    case PC_AWAITS_OPENING: return receive_opening(s, job);
+    case PC_SECURING: return secure(s);
     case PC_AWAITS_CHALLENGE:
         if (!receive_whole(s, &handshake->challenge, sizeof handshake->challenge, &error)) return error;
         if ((error = pc_handshake_prove(handshake, job->key))) return error;

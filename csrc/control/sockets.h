@@ -1,8 +1,10 @@
-/* One socket's state machine: it is accepted or dialled, and then authenticated. After that a control
- * socket carries frames, and any other is parked until pc_endpoint_take hands it to its user.
+/* One socket's state machine: it is accepted or dialled, secured by TLS if need be, and then authenticated. After
+ * that a control socket carries frames, and any other is parked until pc_endpoint_take hands it to its user.
  *
  * This layer returns what has happened, and peers.c acts on it. Everything here needs pc_lock. */
 #pragma once
+#include "base/bytes.h"
+#include "base/connection.h"
 #include "control/addresses.h"
 #include "control/frames.h"
 #include "control/handshake.h"
@@ -15,16 +17,14 @@ typedef struct {
     uint64_t id;
     int rank, size;
     double silence_timeout;
+    bool encrypts;
 } pc_job;
-
-typedef struct {
-    char *data;
-    size_t size, capacity;
-} pc_bytes;
 
 enum pc_socket_state {
     PC_LISTENING,
     PC_CONNECTING,
+    PC_AWAITS_OPENING, /* the other end's first byte, which says whether TLS follows */
+    PC_SECURING,
     PC_AWAITS_CHALLENGE,
     PC_AWAITS_PROOF,
     PC_AWAITS_ANSWER,
@@ -37,7 +37,7 @@ typedef struct pc_socket {
     struct pc_socket *next;
     pc_endpoint *endpoint;
     enum pc_socket_state state;
-    int fd;
+    pc_connection connection;
     int error; /* why the dial of a parked socket failed, or 0 */
     int rank;  /* of the other end; -1 for an accepted socket until it is authenticated, and for a client */
     bool dialed;
@@ -74,6 +74,11 @@ short pc_socket_events(const pc_socket *s, double now);
 /* Advances a socket that poll found ready. Returns one of these, or the errno with which it failed. */
 enum { PC_NO_EVENT = 0, PC_OPENED = -1 /* it is now PC_OPEN */, PC_READ = -2 /* `in` has grown */ };
 int pc_socket_serve(pc_socket *s, const pc_job *job);
+
+/* Must it be served again before a poll? */
+static inline bool pc_socket_may_hold_more(const pc_socket *s) {
+    return s->state >= PC_AWAITS_CHALLENGE && s->state <= PC_OPEN && pc_connection_may_hold_more(&s->connection);
+}
 
 /* Sets *frame to the oldest frame received, or to NULL if it is not yet whole. Returns 0 or EPROTO. */
 int pc_socket_peek_frame(const pc_socket *s, const pc_frame **frame);

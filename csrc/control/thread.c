@@ -59,7 +59,7 @@ static void *serve(void *argument) {
         double wait = 1;
         for (pc_socket *s = pc_sockets; s; s = s->next) {
             short events = pc_socket_events(s, now);
-            if (events) count += watch(thread, count, s->fd, events, s);
+            if (events) count += watch(thread, count, s->connection.fd, events, s);
         }
         for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
             wait = fmin(wait, fmax(endpoint->next_heartbeat - now, 0));
@@ -115,7 +115,7 @@ static void after_fork_in_parent(void) { pthread_mutex_unlock(&pc_lock); }
 /* A child that kept the sockets open would hide its parent's death from the other ranks. */
 static void after_fork_in_child(void) {
     for (pc_socket *s = pc_sockets; s; s = s->next)
-        if (s->fd >= 0) close(s->fd);
+        if (s->connection.fd >= 0) close(s->connection.fd);
     for (pc_endpoint *endpoint = pc_endpoints; endpoint; endpoint = endpoint->next)
         endpoint->handlers->on_fork(endpoint);
     if (running) {

@@ -1,7 +1,5 @@
 # Wraps the endpoint of control/endpoint.h, for the bootstrap's Python code.
 
-from libc.errno cimport EAGAIN, errno
-
 cdef extern from "control/addresses.h":
     struct ifaddrs:
         ifaddrs *ifa_next
@@ -13,10 +11,6 @@ cdef extern from "control/addresses.h":
 
 FOR_JOIN = PC_FOR_JOIN
 FOR_SEGMENT = PC_FOR_SEGMENT
-
-
-cdef int raise_errno(int number) except -1:
-    raise OSError(number, os.strerror(number))
 
 
 def interfaces():
@@ -53,13 +47,14 @@ cdef class Endpoint:
     cdef pc_endpoint *endpoint
     cdef int holders
     cdef readonly int rank, size
+    cdef readonly bint encrypt
 
-    def __cinit__(self, bytes key not None, int rank, int size, double silence_timeout):
+    def __cinit__(self, bytes key not None, int rank, int size, double silence_timeout, bint encrypt=True):
         assert len(key) == PC_DIGEST_BYTES and 0 <= rank < size
-        self.endpoint = pc_endpoint_open(key, rank, size, silence_timeout, &pc_monitor_handlers)
+        self.endpoint = pc_endpoint_open(key, rank, size, silence_timeout, encrypt, &pc_monitor_handlers)
         if not self.endpoint:
             raise MemoryError
-        self.rank, self.size, self.holders = rank, size, 1
+        self.rank, self.size, self.encrypt, self.holders = rank, size, encrypt, 1
 
     @property
     def is_open(self):
@@ -100,13 +95,21 @@ cdef class Endpoint:
             raise_errno(error)
 
     def take(self, int rank, int purpose, uint64_t scope, *, bint dialed):
-        """Returns (rank, descriptor) of an authenticated socket, or None if there is none yet.
+        """Returns the rank and the `Connection` of an authenticated socket, or None if there is none yet.
 
         A rank of -1 matches any rank.
         """
-        cdef int fd = pc_endpoint_take(self.endpoint, &rank, purpose, scope, dialed)
-        if fd == -EAGAIN:
+        cdef pc_connection native
+        cdef int error = pc_endpoint_take(self.endpoint, &rank, purpose, scope, dialed, &native)
+        if error == EAGAIN:
             return None
-        if fd < 0:
-            raise_errno(-fd)
-        return rank, fd
+        if error:
+            raise_errno(error)
+        cdef Connection connection = Connection()
+        connection.native = native
+        return rank, connection
+
+    def refusal(self, int rank):
+        """Returns the code for why a process that has the key could not join as `rank`, or 0."""
+        assert 0 <= rank < self.size
+        return pc_endpoint_refusal(self.endpoint, rank)

@@ -14,6 +14,11 @@ cdef extern from "base/platform.h" nogil:
     int pc_simd_level()
     size_t pc_round_up(size_t n, size_t unit)
 
+cdef extern from "base/connection.h" nogil:
+    ctypedef struct pc_connection:
+        int fd
+        void *tls
+
 cdef extern from "control/endpoint.h" nogil:
     enum: PC_DIGEST_BYTES
     enum pc_route:
@@ -25,7 +30,7 @@ cdef extern from "control/endpoint.h" nogil:
     ctypedef struct pc_address:
         unsigned size
     void pc_hmac(const uint8_t *key, const void *data, size_t size, uint8_t *digest)
-    pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout,
+    pc_endpoint *pc_endpoint_open(const uint8_t *key, int rank, int size, double silence_timeout, flag encrypts,
                                   const pc_handlers *handlers)
     void pc_endpoint_close(pc_endpoint *endpoint)
     void pc_endpoint_start(pc_endpoint *endpoint, uint64_t job, double heartbeat_seconds)
@@ -33,7 +38,9 @@ cdef extern from "control/endpoint.h" nogil:
     int pc_endpoint_listen(pc_endpoint *endpoint, int fd)
     void pc_endpoint_unlisten(pc_endpoint *endpoint, int fd)
     int pc_endpoint_dial(pc_endpoint *endpoint, int rank, pc_route route, int purpose, uint64_t scope)
-    int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t scope, flag dialed)
+    int pc_endpoint_take(pc_endpoint *endpoint, int *rank, int purpose, uint64_t scope, flag dialed,
+                         pc_connection *connection)
+    int pc_endpoint_refusal(pc_endpoint *endpoint, int rank)
 
 cdef extern from "control/monitor.h" nogil:
     ctypedef struct pc_signature:

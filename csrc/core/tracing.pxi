@@ -17,8 +17,8 @@ cdef extern from "base/trace.h" nogil:
         double offset, timeout
         int file
         const char *path
-        int collector
-        const int *sources
+        pc_connection collector
+        pc_connection *sources
         int source_count
         flag has_spare_core
     pc_trace *pc_trace_open(const pc_trace_setup *setup)
@@ -54,14 +54,21 @@ cdef class Trace:
     cdef pc_trace *trace
     cdef readonly int rank
 
-    def __cinit__(self, int rank, double offset, double timeout, int file, bytes path not None, int collector,
-                  list sources not None, bint has_spare_core):
-        cdef int[::1] descriptors = np.array([*sources, -1], np.intc)
-        cdef pc_trace_setup setup = pc_trace_setup(rank, offset, timeout, file, path, collector, &descriptors[0],
+    def __cinit__(self, int rank, double offset, double timeout, int file, bytes path not None,
+                  Connection collector not None, list sources not None, bint has_spare_core):
+        """Takes the connections over. On rank 0's host, `collector` is a closed one."""
+        cdef Connection source
+        cdef bytearray memory = bytearray(len(sources) * sizeof(pc_connection))
+        cdef pc_connection *connections = <pc_connection *><char *>memory
+        for i, source in enumerate(sources):
+            connections[i] = source.native
+        cdef pc_trace_setup setup = pc_trace_setup(rank, offset, timeout, file, path, collector.native, connections,
                                                    len(sources), has_spare_core)
         self.rank, self.trace = rank, pc_trace_open(&setup)
         if not self.trace:
             raise_errno(errno)
+        for source in [collector, *sources]:
+            source.release()
 
     def __dealloc__(self):
         if self.trace:

@@ -20,9 +20,10 @@ void *pc_arena_reserve(pc_arena *arena, size_t size) {
 
 void pc_report_broken(pc_monitor *monitor, pc_transport *transport, const pc_message *m, uint64_t call,
                       double since) {
-    if (pc_now() - since < DIAGNOSIS_SECONDS) return;
+    bool tampered = !transport->describe && m->error == EBADMSG;
+    if (!tampered && pc_now() - since < DIAGNOSIS_SECONDS) return;
     bool unreachable = !transport->describe && m->error != EMFILE && m->error != ENFILE && m->error != ENOMEM;
-    if (unreachable) return pc_monitor_fail(monitor, PC_DISCONNECTED, m->peer, call, strerror(m->error));
+    if (unreachable) return pc_monitor_fail(monitor, PC_DISCONNECTED, m->peer, call, pc_strerror(m->error));
     char reason[PC_ERROR_BYTES], text[PC_ERROR_BYTES + 64];
     if (transport->describe) transport->describe(transport, m->error, reason);
     snprintf(text, sizeof text, "its connection with rank %d broke: %s", monitor->rank,

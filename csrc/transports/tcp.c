@@ -15,7 +15,7 @@ enum { UNOPENED = -1, OPENING = -2, SPANS_AT_ONCE = 256 };
  * rank dials it. Point-to-point messages have a socket each way, dialled by the sender. So the sender need
  * not wait for the receiver's call, and can close the socket without unread data causing a reset. */
 typedef struct {
-    int collectives, p2p_out, p2p_in;
+    pc_connection collectives, p2p_out, p2p_in; /* a descriptor may be UNOPENED or OPENING */
 } sockets;
 
 typedef struct {
@@ -25,51 +25,49 @@ typedef struct {
     sockets peers[];
 } tcp;
 
-static int *socket_for(tcp *t, const pc_message *m) {
+static pc_connection *socket_for(tcp *t, const pc_message *m) {
     sockets *s = &t->peers[m->peer];
     return m->channel == PC_COLLECTIVE_CHANNEL ? &s->collectives : m->sending ? &s->p2p_out : &s->p2p_in;
 }
 
 /* Returns true once the socket is ready. It does not block. */
-static bool open_socket(tcp *t, pc_message *m, int *fd) {
+static bool open_socket(tcp *t, pc_message *m, pc_connection *connection) {
     pc_monitor *monitor = t->monitor;
     bool p2p = m->channel == PC_P2P_CHANNEL, dials = p2p ? m->sending : monitor->rank < m->peer;
     int purpose = p2p ? PC_FOR_P2P : PC_FOR_COLLECTIVES, rank = monitor->members[m->peer].job_rank;
-    if (dials && *fd == UNOPENED &&
+    if (dials && connection->fd == UNOPENED &&
         (m->error = pc_endpoint_dial(monitor->endpoint, rank, PC_DATA_ROUTE, purpose, monitor->id)))
         return false;
-    *fd = OPENING;
-    int taken = pc_endpoint_take(monitor->endpoint, &rank, purpose, monitor->id, dials);
-    if (taken >= 0) *fd = taken;
-    else if (taken != -EAGAIN) m->error = -taken;
+    connection->fd = OPENING;
+    int error = pc_endpoint_take(monitor->endpoint, &rank, purpose, monitor->id, dials, connection);
+    if (error != EAGAIN) m->error = error;
 #ifdef TCP_CONGESTION /* BBR's pacing costs loopback 10% of its speed, and choosing Reno needs no privilege */
-    if (taken >= 0 && t->loopback) setsockopt(taken, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    if (!error && t->loopback) setsockopt(connection->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
 #endif
-    return taken >= 0;
+    return !error;
 }
 
 static void move(pc_transport *transport, pc_message *m) {
-    int *fd = socket_for((tcp *)transport, m);
-    if (*fd < 0 && !open_socket((tcp *)transport, m, fd)) return;
+    pc_connection *connection = socket_for((tcp *)transport, m);
+    if (connection->fd < 0 && !open_socket((tcp *)transport, m, connection)) return;
     struct iovec *spans = m->spans, capped = *spans;
     size_t count = pc_min((size_t)m->span_count, SPANS_AT_ONCE);
-    if (m->total - m->moved > 1u << 30) { /* macOS refuses a call of 2 GiB or more */
+    if (!connection->tls && m->total - m->moved > 1u << 30) { /* macOS refuses a call of 2 GiB or more */
         capped.iov_len = pc_min(capped.iov_len, 1u << 30);
         spans = &capped;
         count = 1;
     }
-    struct msghdr parts = {.msg_iov = spans, .msg_iovlen = count};
-    ssize_t moved = m->sending ? sendmsg(*fd, &parts, MSG_NOSIGNAL) : recvmsg(*fd, &parts, 0);
+    ssize_t moved = pc_connection_move(connection, m->sending, spans, count);
     if (moved > 0) pc_message_advance(m, (size_t)moved);
     else if (!moved) m->error = ECONNRESET;
     else if (errno != EAGAIN && errno != EINTR) m->error = errno;
 }
 
-static int descriptor(pc_transport *transport, const pc_message *m) { return *socket_for((tcp *)transport, m); }
+static int descriptor(pc_transport *transport, const pc_message *m) { return socket_for((tcp *)transport, m)->fd; }
 
 /* The kernel gives up on the unsent data of a closed socket after a minute or two. */
 static bool flushed(pc_transport *transport, int peer) {
-    int fd = ((tcp *)transport)->peers[peer].p2p_out, unsent = 0;
+    int fd = ((tcp *)transport)->peers[peer].p2p_out.fd, unsent = 0;
 #ifdef SO_NWRITE
     getsockopt(fd, SOL_SOCKET, SO_NWRITE, &unsent, &(socklen_t){sizeof unsent});
 #else
@@ -80,10 +78,10 @@ static bool flushed(pc_transport *transport, int peer) {
 
 static void close_all(pc_transport *transport) {
     tcp *t = (tcp *)transport;
-    for (const sockets *s = t->peers; s < t->peers + t->monitor->size; s++) {
-        if (s->collectives >= 0) close(s->collectives);
-        if (s->p2p_out >= 0) close(s->p2p_out);
-        if (s->p2p_in >= 0) close(s->p2p_in);
+    for (sockets *s = t->peers; s < t->peers + t->monitor->size; s++) {
+        pc_connection_close(&s->collectives);
+        pc_connection_close(&s->p2p_out);
+        pc_connection_close(&s->p2p_in);
     }
     free(t);
 }
@@ -94,6 +92,7 @@ pc_transport *pc_tcp_open(pc_monitor *monitor, bool loopback) {
     t->transport = (pc_transport){.move = move, .close = close_all, .descriptor = descriptor, .flushed = flushed};
     t->monitor = monitor;
     t->loopback = loopback;
-    for (int peer = 0; peer < monitor->size; peer++) t->peers[peer] = (sockets){UNOPENED, UNOPENED, UNOPENED};
+    pc_connection unopened = {UNOPENED, NULL};
+    for (int peer = 0; peer < monitor->size; peer++) t->peers[peer] = (sockets){unopened, unopened, unopened};
     return &t->transport;
 }

@@ -1,4 +1,4 @@
-/* The TCP transport. The control thread opens and authenticates each of its sockets on first use. */
+/* The TCP transport. The control thread opens, secures and authenticates each of its sockets on first use. */
 #pragma once
 #include "control/monitor.h"
 #include "transports/transport.h"

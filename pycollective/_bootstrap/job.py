@@ -6,7 +6,7 @@ import secrets
 import socket
 from typing import Any, NamedTuple
 
-from pycollective._bootstrap import cores, network
+from pycollective._bootstrap import cores, encryption, network
 from pycollective._bootstrap.bootstrap import Alone, Bootstrap
 from pycollective._bootstrap.settings import Settings
 from pycollective._core import Endpoint, Trace, interfaces
@@ -59,6 +59,7 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
     info = {
         "version": VERSION,
         "transport": settings.transport,
+        "encrypt": settings.encrypt,
         "name": name,
         "nonce": secrets.randbits(64),
         "silence": settings.silence_timeout,
@@ -71,6 +72,7 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
     infos = bootstrap.exchange(info)
     _agree(infos, "version", "pycollective ")
     _agree(infos, "transport", "transport=")
+    _agree(infos, "encrypt", "encrypt=")
     identity = infos[0]["nonce"]
     beat = min(1, min(other["silence"] for other in infos) / 4)
     endpoint.start(identity, beat)
@@ -127,7 +129,11 @@ def _open_network(
     listener = network.listen(network.LOOPBACK if one_host else interface)
     port = listener.getsockname()[1]
     endpoint.listen(listener)
-    ports, offers = zip(*bootstrap.exchange([port, offered]), strict=True)
+    problem = encryption.openssl_problem() if endpoint.encrypt and not one_host else ""
+    ports, offers, problems = zip(*bootstrap.exchange([port, offered, problem]), strict=True)
+    for rank, problem in enumerate(problems):
+        if problem:
+            raise encryption.no_openssl(f"Rank {rank}'s host", [rank], problem)
     if one_host:
         chosen = [network.LOOPBACK] * endpoint.size
     else:

@@ -60,7 +60,7 @@ class RelayedRendezvous(Rendezvous):
             self._children = self._receive(0)["children"]
             for _ in self._ticks(self._deadline):
                 while taken := endpoint.take(-1, FOR_JOIN, 0, dialed=False):
-                    self._connections[taken[0]] = socket.socket(fileno=taken[1])
+                    self._connections[taken[0]] = taken[1]
                 if not (
                     missing := [rank for rank in self._children if rank not in self._connections]
                 ):

@@ -12,15 +12,25 @@ from typing import Any
 import msgpack
 
 from pycollective import _errors
-from pycollective._bootstrap import network
+from pycollective._bootstrap import encryption, network
 from pycollective._bootstrap.launchers import Address
-from pycollective._core import FOR_JOIN, Endpoint
+from pycollective._core import (
+    ENCRYPT_DIFFERS,
+    FOR_JOIN,
+    NO_OPENSSL_HERE,
+    NO_OPENSSL_THERE,
+    Connection,
+    Endpoint,
+)
 from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveError, CollectiveTimeout, MismatchError, PeerError
 
 MESSAGE_LIMIT = 1 << 26
 GRACE_SECONDS = 2  # for rank 0's account of a timeout to arrive
-_ERRORS = {kind.__name__: kind for kind in (CollectiveTimeout, MismatchError, PeerError)}
+LATECOMER_SECONDS = 5  # for the other ranks to come and be told, once one could not be admitted
+_ERRORS = {
+    kind.__name__: kind for kind in (CollectiveError, CollectiveTimeout, MismatchError, PeerError)
+}
 _DIAL_ERRORS = {
     errno.EACCES: "refused this rank's token. Every rank needs the same one, and each job its own "
     "address",
@@ -48,6 +58,19 @@ def listen_at(address: Address) -> socket.socket:
         raise CollectiveError(f"Rank 0 cannot listen on {address}. {hint}", [0]) from error
 
 
+def refusal(error: OSError, address: object, encrypt: bool = True) -> CollectiveError | None:
+    """The exception for a dial that is not worth repeating. `encrypt` is the dialer's setting."""
+    if error.errno == ENCRYPT_DIFFERS:
+        return encryption.disagreement("This rank", f"the job at {address}", [0], encrypt)
+    if error.errno == NO_OPENSSL_HERE:
+        return encryption.no_openssl("This host", [], encryption.openssl_problem())
+    if error.errno == NO_OPENSSL_THERE:
+        return encryption.no_openssl(f"The host at {address}", [0])
+    if reason := _DIAL_ERRORS.get(error.errno or 0):
+        return CollectiveError(f"The process at {address} {reason}.", [0])
+    return None
+
+
 class Rendezvous:
     def __init__(
         self,
@@ -63,8 +86,8 @@ class Rendezvous:
         self._endpoint, self._address, self._join_timeout = endpoint, address, join_timeout
         self._host = address.host
         self._deadline = time.monotonic() + join_timeout
-        self._connections: dict[int, socket.socket] = {}
-        self._duplicates: list[socket.socket] = []
+        self._connections: dict[int, Connection] = {}
+        self._duplicates: list[Connection] = []
         self._parent_rank = 0  # the rank that sends this one everybody's peer info
         self._children: Iterable[int] = () if endpoint.rank else range(1, endpoint.size)
 
@@ -127,18 +150,28 @@ class Rendezvous:
         try:
             for _ in self._ticks():
                 while taken := endpoint.take(-1, FOR_JOIN, 0, dialed=False):
-                    self._admit(taken[0], socket.socket(fileno=taken[1]))
+                    self._admit(*taken)
                 missing = [
                     rank for rank in range(1, endpoint.size) if rank not in self._connections
                 ]
                 if not missing:
                     return
-                if time.monotonic() > self._deadline:
-                    raise self._timed_out(missing)
+                if refused := [rank for rank in missing if endpoint.refusal(rank)]:
+                    self._deadline = min(self._deadline, time.monotonic() + LATECOMER_SECONDS)
+                if refused == missing or time.monotonic() > self._deadline:
+                    raise self._refused(refused[0]) if refused else self._timed_out(missing)
         finally:
             endpoint.unlisten(listening)
 
-    def _admit(self, rank: int, connection: socket.socket) -> None:
+    def _refused(self, rank: int) -> CollectiveError:
+        code, encrypt = self._endpoint.refusal(rank), self._endpoint.encrypt
+        if code == ENCRYPT_DIFFERS:
+            return encryption.disagreement("Rank 0", f"rank {rank}", [0, rank], encrypt)
+        if code == NO_OPENSSL_HERE:
+            return encryption.no_openssl("Rank 0's host", [0], encryption.openssl_problem())
+        return encryption.no_openssl(f"Rank {rank}'s host", [rank])
+
+    def _admit(self, rank: int, connection: Connection) -> None:
         if rank in self._connections:
             self._duplicates.append(connection)
             raise MismatchError(f"Two processes joined {self._address} as rank {rank}.", [rank])
@@ -152,7 +185,7 @@ class Rendezvous:
                 [0, rank],
             )
 
-    def _dial(self) -> socket.socket:
+    def _dial(self) -> Connection:
         problem, ports = "no answer", self._address.ports
         for _ in self._ticks(self._deadline):
             try:
@@ -172,9 +205,9 @@ class Rendezvous:
                 except OSError as error:
                     refusals += error.errno == errno.ECONNREFUSED
                     reason = _DIAL_ERRORS.get(error.errno or 0)
-                    if reason and len(ports) == 1:
-                        message = f"The process at {self._address} {reason}."
-                        raise CollectiveError(message, [0]) from None
+                    final = refusal(error, self._address, self._endpoint.encrypt)
+                    if final and not (reason and len(ports) > 1):  # which may be another job's
+                        raise final from None
                     if reason or not problem.startswith("a process"):
                         problem = f"a process there {reason}" if reason else str(error.strerror)
             if self._already_listening and refusals == len(hosts) * len(ports):
@@ -185,13 +218,13 @@ class Rendezvous:
                 )
         raise self._timed_out([0], f" ({problem})")
 
-    def _try(self, rank: int, address: tuple[str, int], deadline: float) -> socket.socket | None:
+    def _try(self, rank: int, address: tuple[str, int], deadline: float) -> Connection | None:
         """Dials once. A dial that times out here may still succeed, and be used by a later call."""
         self._endpoint.locate(rank, address)
         self._endpoint.dial(rank, FOR_JOIN, 0)
         for _ in self._ticks(deadline):
             if taken := self._endpoint.take(rank, FOR_JOIN, 0, dialed=True):
-                return socket.socket(fileno=taken[1])
+                return taken[1]
         return None
 
     def _timed_out(self, ranks: list[int], detail: str = "") -> CollectiveTimeout:
@@ -213,14 +246,15 @@ class Rendezvous:
     def _read(self, rank: int, size: int) -> bytes:
         connection, data = self._connections[rank], bytearray()
         while len(data) < size:
-            connection.settimeout(
-                min(max(self._deadline - time.monotonic(), 0) + GRACE_SECONDS, 1e8)
-            )
+            connection.settimeout(max(self._deadline - time.monotonic(), 0) + GRACE_SECONDS)
             try:
                 part = connection.recv(min(size - len(data), 1 << 20))
             except TimeoutError:
                 raise self._timed_out([rank]) from None
-            except OSError:
+            except OSError as error:
+                if error.errno == errno.EBADMSG:
+                    text = f"rank {rank} was lost while the job was joining: {error.strerror}."
+                    raise PeerError(text, [rank]) from None
                 part = b""
             if not part:
                 raise PeerError(f"rank {rank} failed or exited while the job was joining.", [rank])

@@ -5,9 +5,12 @@ import numbers
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pycollective._errors import enumerate_words
 
 TRANSPORTS = ("auto", "shm", "tcp", "mpi")
+_SWITCHES = {"1": True, "true": True, "0": False, "false": False}
 
 
 class Settings(NamedTuple):
@@ -18,6 +21,7 @@ class Settings(NamedTuple):
     allow_pickle: bool
     report_after: float
     trace: str  # the path of its file, if there is to be one
+    encrypt: bool
 
 
 def _given(name: str, value: Any, is_default: bool) -> tuple[str, Any]:
@@ -52,12 +56,25 @@ def _seconds(keyword: str, given: Any, default: float | None) -> float:
     return seconds
 
 
+def _switch(keyword: str, given: Any) -> bool:
+    """Reads a setting that is on by default. Nothing unclear may turn it off."""
+    name, value = _given(keyword, given, given is True)
+    if name == keyword:
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {value!r}.")
+        return bool(value)
+    if value.lower() not in _SWITCHES:
+        raise ValueError(f"{name}={value!r} must be 1 for on, or 0 for off.")
+    return _SWITCHES[value.lower()]
+
+
 def resolve(
     transport: str = "auto",
     timeout: float | None = None,
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> Settings:
     name, transport = _given("transport", transport, transport == "auto")
     if transport not in TRANSPORTS:
@@ -73,4 +90,5 @@ def resolve(
         bool(allow_pickle),
         _seconds("report_after", REPORT_AFTER, REPORT_AFTER),
         trace and os.path.abspath(os.path.expanduser(trace)),
+        _switch("encrypt", encrypt),
     )

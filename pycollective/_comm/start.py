@@ -45,6 +45,7 @@ def init(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> Communicator:
     """Joins the job that this process belongs to, and returns its communicator.
 
@@ -69,6 +70,9 @@ def init(
         The seconds without a heartbeat after which a rank counts as failed.
     allow_pickle : bool, default True
         If False, only values that need no pickle are sent or accepted.
+    encrypt : bool, default True
+        Whether our own connections between hosts use TLS. Turn it off only on a network that you
+        trust. All ranks must agree.
 
     Returns
     -------
@@ -98,7 +102,7 @@ def init(
         return _own_rank(worker_ranks)
     if _world is None or _world._engine.closed:
         _world = join_launch(
-            resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+            resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
         )
     return _world
 
@@ -143,6 +147,7 @@ def from_mpi(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> Communicator:
     """Returns a communicator with the ranks of an mpi4py communicator.
 
@@ -153,7 +158,7 @@ def from_mpi(
     ----------
     comm : mpi4py.MPI.Intracomm
         The ranks to join, such as `MPI.COMM_WORLD`.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -180,7 +185,7 @@ def from_mpi(
     ...     print(comm.allreduce(1))
     2
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     if not isinstance(comm, process_exit.load_mpi().Intracomm):
         raise TypeError(
             "from_mpi takes an mpi4py intracommunicator such as MPI.COMM_WORLD, not "
@@ -202,6 +207,7 @@ def connect(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> Communicator:
     """Joins a job that has no launcher, at the address of its rank 0.
 
@@ -216,7 +222,7 @@ def connect(
     token : str or bytes, optional
         A secret that all ranks share. The default is `PYCOLLECTIVE_TOKEN`, or else the contents
         of `~/.pycollective/token`, which is made on first use.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -242,7 +248,7 @@ def connect(
     ...     print(comm.allgather(comm.rank))
     [0]
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     return _join_at(Address.parse(address), size, rank, token, settings)
 
 
@@ -306,7 +312,7 @@ def _join_at(
     if launched:
         watch_exit_status()
         supervisor_link.report(supervisor_link.JOINING)
-    endpoint = Endpoint(key, rank, size, settings.silence_timeout)
+    endpoint = Endpoint(key, rank, size, settings.silence_timeout, settings.encrypt)
     with RelayedRendezvous(endpoint, address, settings.join_timeout) as bootstrap:
         return _assemble(
             endpoint, bootstrap, settings, None, lambda: bootstrap.open(listener), launched
@@ -326,7 +332,7 @@ def join_listening(
 
     `watch` is called while waiting, and may raise to abandon the join.
     """
-    endpoint = Endpoint(key_of(token), rank, size, settings.silence_timeout)
+    endpoint = Endpoint(key_of(token), rank, size, settings.silence_timeout, settings.encrypt)
     with RelayedRendezvous(
         endpoint, address, settings.join_timeout, watch, already_listening=True
     ) as bootstrap:
@@ -346,7 +352,7 @@ def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
     _log.info("rank %d: joining a job of %d through MPI", comm.rank, comm.size)
     if not usable:
         _log.info("rank %d: mpi4py hides MPI's functions, so hosts fall back to TCP", comm.rank)
-    endpoint = Endpoint(key, comm.rank, comm.size, settings.silence_timeout)
+    endpoint = Endpoint(key, comm.rank, comm.size, settings.silence_timeout, settings.encrypt)
     mpi_comm, in_world = bootstrap.comm if usable else None, mpi.load().COMM_WORLD.rank
     return _assemble(endpoint, bootstrap, settings, mpi_comm, traced_as=in_world)
 

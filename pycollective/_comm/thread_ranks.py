@@ -71,7 +71,11 @@ def run(
     def join(index: int) -> Group:
         bootstrap.thread.index = index
         endpoint = Endpoint(
-            keys[0], engine.rank * threads + index, engine.size * threads, settings.silence_timeout
+            keys[0],
+            engine.rank * threads + index,
+            engine.size * threads,
+            settings.silence_timeout,
+            settings.encrypt,
         )
         try:
             joined = job.join(endpoint, bootstrap, settings, threads)

@@ -8,12 +8,12 @@ import json
 import logging
 import math
 import os
-import socket
 import stat
 import struct
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,10 +21,10 @@ from pycollective import _core
 from pycollective._bootstrap import cores
 from pycollective._bootstrap.bootstrap import Bootstrap
 from pycollective._bootstrap.job import Job
-from pycollective._core import Engine, Trace
+from pycollective._core import Connection, Engine, Trace
 from pycollective._core.codes import COLLECTIVES
 from pycollective._core.polling import ticks
-from pycollective._errors import CollectiveTimeout
+from pycollective._errors import CollectiveError, CollectiveTimeout, PeerError
 
 Class = TypeVar("Class", bound=type)
 
@@ -84,38 +84,46 @@ def open_file(path: str) -> tuple[int, bool]:
     return fd, shared
 
 
-def _take(job: Job, rank: int, dialed: bool) -> socket.socket:
+def _take(job: Job, rank: int, dialed: bool) -> Connection:
     for _ in ticks(time.monotonic() + job.settings.join_timeout):
         if taken := job.endpoint.take(rank, _core.FOR_TRACE, job.identity, dialed=dialed):
-            connection = socket.socket(fileno=taken[1])
-            connection.settimeout(min(job.settings.join_timeout, 1e6))
-            return connection
+            taken[1].settimeout(job.settings.join_timeout)
+            return taken[1]
     raise CollectiveTimeout(f"rank {rank} had not connected when join_timeout ran out.", [rank])
 
 
-def _measure_offset(connection: socket.socket) -> float:
+def _measure_offset(connection: Connection) -> float:
     """What to add to our clock to get rank 0's. Each round trip bounds it from both sides."""
     low, high = -math.inf, math.inf
-    with connection.makefile("rb") as replies:
-        for _ in range(CLOCK_SAMPLES):
-            before = _core.now()
-            connection.sendall(b"?")
-            if len(reply := replies.read(_TIME.size)) < _TIME.size:
-                raise ConnectionResetError("rank 0 has gone while the trace was starting")
-            (theirs,) = _TIME.unpack(reply)
-            low, high = max(low, theirs - _core.now()), min(high, theirs - before)
+    for _ in range(CLOCK_SAMPLES):
+        before, reply = _core.now(), b""
+        connection.sendall(b"?")
+        while len(reply) < _TIME.size:
+            if not (part := connection.recv(_TIME.size - len(reply))):
+                raise ConnectionResetError("it has closed the connection")
+            reply += part
+        (theirs,) = _TIME.unpack(reply)
+        low, high = max(low, theirs - _core.now()), min(high, theirs - before)
     return 0 if low <= 0 <= high else (low + high) / 2
 
 
-def _tell_time(connection: socket.socket) -> None:
+def _tell_time(connection: Connection) -> None:
     for _ in range(CLOCK_SAMPLES):
         connection.recv(1)
         connection.sendall(_TIME.pack(_core.now()))
 
 
-def _blocking(connection: socket.socket) -> int:
-    connection.setblocking(True)
-    return connection.detach()
+@contextlib.contextmanager
+def _blaming(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except CollectiveError:
+        raise
+    except OSError as error:
+        reason = error.strerror or error
+        raise PeerError(
+            f"rank {rank} was lost while the trace was starting: {reason}.", [rank]
+        ) from error
 
 
 def start(job: Job, bootstrap: Bootstrap, shown_as: int) -> Trace | None:
@@ -142,16 +150,18 @@ def start(job: Job, bootstrap: Bootstrap, shown_as: int) -> Trace | None:
         return None
 
     with contextlib.ExitStack() as stack:
-        collector, sources, offset = None, [], 0.0
+        collector, sources, offset = Connection(), [], 0.0
         for other, host in enumerate(job.hosts):
             if host and rank == 0:
-                sources.append(stack.enter_context(_take(job, other, dialed=False)))
-                if host == other:
-                    _tell_time(sources[-1])
+                with _blaming(other):
+                    sources.append(stack.enter_context(_take(job, other, dialed=False)))
+                    if host == other:
+                        _tell_time(sources[-1])
             elif host and rank == other:
-                job.endpoint.dial(0, _core.FOR_TRACE, job.identity)
-                collector = stack.enter_context(_take(job, 0, dialed=True))
-                offset = _measure_offset(collector) if host == rank else 0.0
+                with _blaming(0):
+                    job.endpoint.dial(0, _core.FOR_TRACE, job.identity)
+                    collector = stack.enter_context(_take(job, 0, dialed=True))
+                    offset = _measure_offset(collector) if host == rank else 0.0
         offset = bootstrap.exchange(offset)[job.hosts[rank]]
         trace = Trace(
             earlier[0].rank if earlier else shown_as,
@@ -159,8 +169,8 @@ def start(job: Job, bootstrap: Bootstrap, shown_as: int) -> Trace | None:
             min(max(job.settings.silence_timeout, 1), 30),
             file,
             os.fsencode(job.trace_path),
-            _blocking(collector) if collector else -1,
-            [_blocking(source) for source in sources],
+            collector,
+            sources,
             cores.usable() > job.hosts.count(job.hosts[rank]),
         )
     _traces[trace] = _Use(thread)

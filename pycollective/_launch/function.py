@@ -35,6 +35,7 @@ def run(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> list[T]:
     """Calls `fn(comm, *args)` in several new processes on this host, and returns their results.
 
@@ -50,7 +51,7 @@ def run(
         The number of ranks.
     args : tuple, optional
         Further arguments for `fn`. Each rank gets its own copy.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -78,7 +79,7 @@ def run(
     """
     import cloudpickle
 
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     task.check(fn, args, settings)
     size = task.size_of(nprocs)
     if _importing:

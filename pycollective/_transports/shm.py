@@ -49,7 +49,7 @@ def shared(
             engine.endpoint.take(peers[rank], FOR_SEGMENT, identity, dialed=rank == leader)
             for _ in waiting_for(rank)
         )
-        return socket.socket(fileno=next(filter(None, takes))[1])
+        return socket.socket(fileno=next(filter(None, takes))[1].detach())
 
     def fetch() -> int:
         """Gets the descriptor, and dials again if the connection breaks, as after a long stop."""

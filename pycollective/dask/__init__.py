@@ -41,6 +41,7 @@ def run(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> list[T]:
     """Calls `fn(comm, *args)` on several Dask workers, and returns their results.
 
@@ -56,7 +57,7 @@ def run(
         arrives as its value.
     client : distributed.Client, optional
         The cluster's client, which must not be asynchronous. The default is the current client.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -86,7 +87,7 @@ def run(
     ...     print(pycollective.dask.run(lambda comm, x: comm.allreduce(x), nprocs=2, args=(21,)))
     [42, 42]
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     task.check(fn, args, settings)
     size, client = task.size_of(nprocs), _client(client)
     packed = _pack(fn, args)
@@ -104,6 +105,7 @@ def map_shards(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> list[T]:
     """Calls `fn(comm, rows, *args)` on every Dask worker, each with its share of `data`.
 
@@ -122,7 +124,7 @@ def map_shards(
         arrives as its value.
     client : distributed.Client, optional
         The cluster's client, which must not be asynchronous. The default is the current client.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -157,7 +159,7 @@ def map_shards(
     ...     print(pycollective.dask.map_shards(total, da.arange(100, chunks=50)))
     [4950, 4950]
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     task.check(fn, args, settings)
     client, packed = _client(client), _pack(fn, args)
     partitions = _shards.partitions(data)

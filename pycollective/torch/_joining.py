@@ -98,7 +98,7 @@ def join(store: Any, rank: int, size: int, timeout: float) -> Communicator:
                 "start. Use 'auto', 'shm' or 'tcp'."
             )
         key = key_of(bootstrap.session + os.environ.get("PYCOLLECTIVE_TOKEN", ""))
-        endpoint = Endpoint(key, rank, size, settings.silence_timeout)
+        endpoint = Endpoint(key, rank, size, settings.silence_timeout, settings.encrypt)
         comm = start._assemble(endpoint, bootstrap, settings, None)
     except BaseException as error:
         bootstrap.report_failure(error)

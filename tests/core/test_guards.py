@@ -19,7 +19,7 @@ from pycollective._comm import faults
 from pycollective._core import Endpoint, Engine
 from tests.processes import free_address
 
-CHALLENGE_BYTES, CONTROL = 32, 1
+CHALLENGE_BYTES, CONTROL, ENCRYPTS, OPENS_PLAIN = 32, 1, 1, b"\xf0"
 
 
 def connect_when_listening(address):
@@ -83,7 +83,7 @@ def test_unauthenticated_clients_neither_join_nor_stall_nor_stop_a_job():
         (b"SSH-2.0-OpenSSH_9.2p1 Debian-2+deb12u3\r\n", "is not a pycollective job"),
         (b"pycollective" + struct.pack("I", 99) + bytes(16), "another version"),
         (
-            b"pycollective" + struct.pack("I", 2) + bytes(16) + b"\1" * 32,
+            b"pycollective" + struct.pack("HH", 3, ENCRYPTS) + bytes(16) + b"\1" * 32,
             "refused this rank's token",
         ),
     ],
@@ -101,15 +101,28 @@ def test_a_listener_must_prove_the_token_too(greeting, text):
             assert b"token" not in read_to_end(connection)
 
 
-def authenticate(connection, key, job):
+def authenticate(connection, key, job, callee=0):
+    """Returns whether the listener has answered with its own proof."""
+    connection.sendall(OPENS_PLAIN)
     message = (
         connection.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)
-        + struct.pack("Qii", job, CONTROL, 1)
+        + struct.pack("QiiiI", job, CONTROL, 1, callee, ENCRYPTS)
         + bytes(16)
     )
     message += hmac.digest(key, message, "sha256")
     connection.sendall(message[CHALLENGE_BYTES:])
-    assert connection.recv(32, socket.MSG_WAITALL) == hmac.digest(key, message, "sha256")
+    return connection.recv(32, socket.MSG_WAITALL) == hmac.digest(key, message, "sha256")
+
+
+def test_a_connection_that_was_meant_for_another_rank_is_refused():
+    endpoint, listener = Endpoint(key_of("token"), 0, 3, 30), socket.create_server(("127.0.0.1", 0))
+    address = listener.getsockname()
+    endpoint.start(5, 1)
+    endpoint.listen(listener)
+    for callee in (2, 0):
+        with connect_when_listening(address) as connection:
+            assert authenticate(connection, key_of("token"), 5, callee) == (callee == 0)
+    endpoint.release()
 
 
 def test_malformed_control_frames():
@@ -123,7 +136,7 @@ def test_malformed_control_frames():
         address = listener.getsockname()
         endpoint.listen(listener)
         with connect_when_listening(address) as connection, contextlib.suppress(ConnectionError):
-            authenticate(connection, key, 5)
+            assert authenticate(connection, key, 5)
             for _ in range(10):
                 kind = rng.randrange(8)
                 size = rng.choice([sizes.get(kind, 0)] * 30 + [8, 16, 64, 3, 1 << 31])
