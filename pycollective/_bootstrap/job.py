@@ -6,7 +6,7 @@ import secrets
 import socket
 from typing import Any, NamedTuple
 
-from pycollective._bootstrap import cores, encryption, network
+from pycollective._bootstrap import cores, encryption, network, yama
 from pycollective._bootstrap.bootstrap import Alone, Bootstrap
 from pycollective._bootstrap.settings import Settings
 from pycollective._core import Endpoint, Trace, interfaces
@@ -85,6 +85,8 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
             f"transport='shm' needs all ranks on one host, but they are on {len(set(hosts))}. Use "
             "'auto', which takes shared memory within each host."
         )
+    if settings.transport in ("auto", "shm"):
+        yama.admit(endpoint.rank, [infos[rank]["process"][1] for rank in local])
 
     addresses: list[str] = []
     if len(local) < endpoint.size or (

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from pycollective._bootstrap import links, network, port, supervisor_link
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.links import Dialer, Link
-from pycollective._bootstrap.rendezvous import _DIAL_ERRORS
+from pycollective._bootstrap.rendezvous import refusal
 from pycollective._bootstrap.settings import Settings
 from pycollective._core.polling import ticks
-from pycollective._errors import CollectiveError, CollectiveTimeout, MismatchError, PeerError
+from pycollective._errors import CollectiveTimeout, MismatchError, PeerError
 
 ANSWER_SECONDS = 3  # for a port's first greeting
 REDIAL_SECONDS = 0.05
@@ -149,5 +149,5 @@ class Newcomer:
 
     def _note(self, error: OSError, final: bool) -> None:
         self.problem = str(error.strerror)
-        if final and (reason := _DIAL_ERRORS.get(error.errno or 0)):
-            raise CollectiveError(f"The process at {self._address} {reason}.")
+        if final and (refused := refusal(error, self._address, self.settings.encrypt)):
+            raise refused

@@ -42,10 +42,7 @@ _DIAL_ERRORS = {
 def listen_at(address: Address) -> socket.socket:
     """Opens rank 0's port."""
     try:
-        hosts = network.resolve(address.host)
-        # Many systems resolve their own name to 127.0.1.1, though other hosts resolve it well.
-        misleading = network.is_loopback(hosts[0]) and address.host not in (*hosts, "localhost")
-        host, (*earlier, last) = None if misleading else hosts[0], address.ports
+        host, (*earlier, last) = address.interface(), address.ports
         for port in earlier:
             with contextlib.suppress(OSError):
                 return network.listen(host, port)
@@ -84,7 +81,6 @@ class Rendezvous:
         rank 0 listened before any other rank had its address, so that a refusal is final."""
         self._watch, self._already_listening = watch, already_listening
         self._endpoint, self._address, self._join_timeout = endpoint, address, join_timeout
-        self._host = address.host
         self._deadline = time.monotonic() + join_timeout
         self._connections: dict[int, Connection] = {}
         self._duplicates: list[Connection] = []
@@ -137,7 +133,7 @@ class Rendezvous:
         ]
         own = [end for end in ends if not network.is_loopback(end)][:1]
         first: list[str] = self.exchange(own)[0]
-        return own or first
+        return own or first or network.own_addresses()  # all came through a proxy on this host
 
     def _ticks(self, deadline: float = math.inf) -> Iterator[None]:
         for _ in ticks(deadline):
@@ -187,11 +183,11 @@ class Rendezvous:
 
     def _dial(self) -> Connection:
         problem, ports = "no answer", self._address.ports
-        for _ in self._ticks(self._deadline):
+        for _, name in zip(self._ticks(self._deadline), self._address.guesses(), strict=False):
             try:
-                hosts = network.resolve(self._host)  # a scheduler may register the name late
+                hosts = network.resolve(name)  # a scheduler may register the name late
             except socket.gaierror as error:
-                problem = f"{self._host} does not resolve: {error.strerror}"
+                problem = f"{name} does not resolve: {error.strerror}"
                 time.sleep(min(1, self._join_timeout / 4))
                 continue
             refusals = 0

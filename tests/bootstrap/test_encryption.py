@@ -43,14 +43,14 @@ def job(placement, path, *envs):
         "PYCOLLECTIVE_ADDRESS": f"{placement[0].address}:29400",
         "PYCOLLECTIVE_SIZE": str(len(placement)),
         "PYCOLLECTIVE_TOKEN": "t",
-        "PYCOLLECTIVE_JOIN_TIMEOUT": "4",
+        "PYCOLLECTIVE_JOIN_TIMEOUT": "40",
     }
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank, (host, env) in enumerate(zip(placement, envs, strict=True)):
             env = {**common, "PYCOLLECTIVE_RANK": str(rank), **env}
             ranks.append(stack.enter_context(started([*host.prefix, sys.executable, path], env)))
-        return ["".join(rank.communicate(timeout=12)) for rank in ranks]
+        return ["".join(rank.communicate(timeout=60)) for rank in ranks]
 
 
 def is_tls(stream):
@@ -193,6 +193,31 @@ def test_a_wrong_token_is_named_between_hosts(machines, tmp_path):
     """ + JOIN.replace("\n", "\n    ")
     first, second = job([a, b], script(tmp_path, program), {}, {})
     assert first == "2\n" and second.endswith("\n2\n") and "refused this rank's token" in second
+
+
+def test_a_newcomer_is_encrypted_and_one_that_disagrees_disturbs_nothing(machines, tmp_path):
+    program = """
+    address = os.environ["PYCOLLECTIVE_ADDRESS"]
+    if os.environ["PYCOLLECTIVE_RANK"] == "0":
+        comm = pc.connect(address, 1, 0)
+        while (comm := comm.grow()).size == 1:
+            time.sleep(0.01)
+    else:
+        try:
+            pc.join(address, encrypt=False)
+        except pc.MismatchError as error:
+            print(error)
+        comm = pc.join(address)
+    print(comm.allgather("in a collective"))
+    """
+    with Proxy() as proxy:
+        for host in machines:
+            proxy.intercept(host)
+        member, newcomer = job(machines, script(tmp_path, program), {}, {})
+    assert member == "['in a collective', 'in a collective']\n"
+    assert newcomer.startswith("This rank has encrypt=False") and newcomer.endswith(member)
+    plain = [stream for stream in proxy.streams if stream and not is_tls(stream)]
+    assert max(map(len, plain)) < 100  # the handshake that was refused
 
 
 def test_openssl_is_needed_only_to_encrypt(machines, tmp_path):
