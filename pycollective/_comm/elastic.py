@@ -28,6 +28,7 @@ def elastic(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> T:
     """Calls `work(comm, state)`, and calls it again whenever the job loses or gains ranks.
 
@@ -46,7 +47,7 @@ def elastic(
         has the items as attributes. A newcomer's are ignored.
     min_size : int, default 1
         With fewer ranks than this, the job waits for newcomers, for up to `join_timeout`.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -85,7 +86,7 @@ def elastic(
     states.check(state)
     if (least := calls.integer("min_size", min_size)) < 1:
         raise ValueError(f"min_size={least} must be 1 or more.")
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     return _Run(start.own_job(lambda: settings, rejoining=True), work, state, least).finish()
 
 
