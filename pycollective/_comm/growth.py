@@ -132,7 +132,9 @@ class _Sponsor:
             with contextlib.suppress(OSError):
                 link.send({"invitation": invitation}, self._seconds)
         try:
-            endpoint = Endpoint(port.key, engine.rank, size, port.settings.silence_timeout)
+            endpoint = Endpoint(
+                port.key, engine.rank, size, port.settings.silence_timeout, port.settings.encrypt
+            )
             return assemble(
                 endpoint, self, port.settings, None, old.job.supervised, None, self._seconds
             )
@@ -205,7 +207,7 @@ def join(newcomer: Newcomer) -> Group:
 def _be_admitted(newcomer: Newcomer, bootstrap: Sponsored) -> Group:
     key, settings, launched = newcomer.key, newcomer.settings, newcomer.launched
     rank, size, _, seconds, home = bootstrap.invitation
-    endpoint = Endpoint(key, rank, size, settings.silence_timeout)
+    endpoint = Endpoint(key, rank, size, settings.silence_timeout, settings.encrypt)
     group = assemble(endpoint, bootstrap, settings, None, launched, None, seconds)
     try:
         group.context.run(Call("barrier").codes(), None, group.engine.synchronize)

@@ -45,6 +45,7 @@ def init(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> Communicator:
     """Joins the job that this process belongs to, and returns its communicator.
 
@@ -69,6 +70,9 @@ def init(
         The seconds without a heartbeat after which a rank counts as failed.
     allow_pickle : bool, default True
         If False, only values that need no pickle are sent or accepted.
+    encrypt : bool, default True
+        Whether our own connections between hosts use TLS. Turn it off only on a network that you
+        trust. All ranks must agree.
 
     Returns
     -------
@@ -93,7 +97,9 @@ def init(
     >>> comm.allreduce(comm.rank + 1)
     3
     """
-    return own_job(lambda: resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle))
+    return own_job(
+        lambda: resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
+    )
 
 
 def own_job(settings: Callable[[], Settings], rejoining: bool = False) -> Communicator:
@@ -144,6 +150,7 @@ def from_mpi(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> Communicator:
     """Returns a communicator with the ranks of an mpi4py communicator.
 
@@ -154,7 +161,7 @@ def from_mpi(
     ----------
     comm : mpi4py.MPI.Intracomm
         The ranks to join, such as `MPI.COMM_WORLD`.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -181,7 +188,7 @@ def from_mpi(
     ...     print(comm.allreduce(1))
     2
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     if not isinstance(comm, process_exit.load_mpi().Intracomm):
         raise TypeError(
             "from_mpi takes an mpi4py intracommunicator such as MPI.COMM_WORLD, not "
@@ -203,6 +210,7 @@ def connect(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> Communicator:
     """Joins a job that has no launcher, at the address of its rank 0.
 
@@ -217,7 +225,7 @@ def connect(
     token : str or bytes, optional
         A secret that all ranks share. The default is `PYCOLLECTIVE_TOKEN`, or else the contents
         of `~/.pycollective/token`, which is made on first use.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -243,7 +251,7 @@ def connect(
     ...     print(comm.allgather(comm.rank))
     [0]
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     parsed = Address.parse(address)
     size, rank = _place_in(parsed, size, rank)
     key = _key_for(parsed, token, settings)
@@ -259,6 +267,7 @@ def join(
     join_timeout: float = JOIN_TIMEOUT,
     silence_timeout: float = SILENCE_TIMEOUT,
     allow_pickle: bool = True,
+    encrypt: bool = True,
 ) -> Communicator:
     """Joins a running job as a newcomer, and returns when the job calls `Communicator.grow`.
 
@@ -268,7 +277,7 @@ def join(
         The `Communicator.address` of any of the job's ranks. It is dialled until it answers.
     token : str or bytes, optional
         The job's secret, with the same default as in `pycollective.connect`.
-    transport, timeout, join_timeout, silence_timeout, allow_pickle
+    transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt
         The job's settings, as in `pycollective.init`.
 
     Returns
@@ -302,7 +311,7 @@ def join(
     ...     print(comm.allgather("founder"))
     ['founder', 'newcomer']
     """
-    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle)
+    settings = resolve(transport, timeout, join_timeout, silence_timeout, allow_pickle, encrypt)
     parsed = Address.parse(address)
     newcomer = Newcomer(parsed, _key_for(parsed, token, settings), settings, launched=False)
     return Communicator(growth.join(newcomer))
@@ -413,6 +422,6 @@ def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
     _log.info("rank %d: joining a job of %d through MPI", comm.rank, comm.size)
     if not usable:
         _log.info("rank %d: mpi4py hides MPI's functions, so hosts fall back to TCP", comm.rank)
-    endpoint = Endpoint(key, comm.rank, comm.size, settings.silence_timeout)
+    endpoint = Endpoint(key, comm.rank, comm.size, settings.silence_timeout, settings.encrypt)
     mpi_comm, in_world = bootstrap.comm if usable else None, mpi.load().COMM_WORLD.rank
     return Communicator(assemble(endpoint, bootstrap, settings, mpi_comm, traced_as=in_world))
