@@ -93,6 +93,7 @@ static void send_history(pc_monitor *monitor, int rank) {
 static void set_fault(pc_monitor *monitor, const pc_fault *fault) {
     if (pc_monitor_failed(monitor)) return;
     monitor->fault = *fault;
+    if (fault->kind == PC_DIED) monitor->members[fault->ranks[0]].halted = true;
     for (int rank = 0; rank < monitor->size; rank++)
         if (rank != monitor->rank && peer_of(monitor, rank)->sender) send_fault(monitor, rank);
     atomic_store_explicit(&monitor->failed, true, memory_order_release);
@@ -180,6 +181,7 @@ static void on_frame(pc_endpoint *endpoint, int job_rank, const pc_frame *frame,
     int rank = member_of(monitor, job_rank);
     if (rank < 0) return;
     if (frame->type == PC_VOTE) {
+        if (pc_monitor_failed(monitor)) monitor->members[rank].halted = true;
         if (!pc_votes_push(&monitor->votes, rank, frame, payload)) endpoint->peers[job_rank].error = ENOMEM;
         return;
     }

@@ -41,6 +41,7 @@ typedef struct {
     bool left;         /* it has called pc_monitor_leave */
     bool closed;       /* it has closed its monitor */
     bool saw_us_leave;
+    _Atomic bool halted; /* it has died, or has voted after a fault, so it will do no more in any call */
     bool suspected;    /* of a mismatch, so we have sent it our history */
     uint64_t entered, completed;
     uint64_t p2p_promised; /* how many it had sent us when it left */

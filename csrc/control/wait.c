@@ -23,7 +23,7 @@ static double start_clock(pc_waiter *w) {
     if (w->polls == w->spins + 1) {
         w->since = w->next_idle = now;
         w->next_probe = now + FIRST_PROBE_SECONDS;
-        w->left_early = -1;
+        w->left_early = w->halted = -1;
         w->reported = false;
     }
     w->polls = w->spins + 1; /* so that it cannot wrap */
@@ -55,6 +55,16 @@ static void check_peers(pc_waiter *w, const int *peers, int count, double now) {
     if (now < w->next_probe) return;
     w->next_probe = now + fmin(now - w->since, 0.5);
     for (int i = 0; i < count; i++) pc_monitor_probe(w->monitor, peers[i]);
+}
+
+/* Does our call wait for a rank that will do no more? A sleep and a poll come between seeing that it has halted and
+ * saying so, for what it did before to reach us. */
+static bool waits_in_vain(pc_waiter *w, const int *peers, int count) {
+    int earlier = w->halted;
+    w->halted = -1;
+    for (int i = 0; w->call && i < count && w->halted < 0; i++)
+        if (w->monitor->members[peers[i]].halted) w->halted = peers[i];
+    return earlier >= 0 && earlier == w->halted;
 }
 
 static pc_sleeper *new_sleeper(const pc_waiter *w, double waited) {
@@ -116,7 +126,7 @@ int pc_sleep(pc_waiter *w, const int *peers, int peer_count, struct pollfd *fds,
         stop = w->idle();
     }
     if (!stop && waited > YIELD_SECONDS) stop = pc_wait_announce(w, w->any_peer ? -1 : peers[0]);
-    if (stop || (waited > FINISHING_SECONDS && pc_monitor_failed(w->monitor))) {
+    if (stop || (pc_monitor_failed(w->monitor) && (waited > FINISHING_SECONDS || waits_in_vain(w, peers, peer_count)))) {
         pc_wait_end(w);
         return -1;
     }

@@ -43,6 +43,7 @@ typedef struct pc_waiter {
     unsigned polls;
     double since, next_probe, next_idle;
     int left_early; /* a rank that seems to have left without making this call, or -1 */
+    int halted;     /* an awaited rank that had halted by our last sleep, or -1 */
     bool reported;
     pc_doorbell *doorbell; /* set it before a pc_sleep that a rank of this host will end by ringing it */
     uint32_t rings_seen;

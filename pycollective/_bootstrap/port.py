@@ -20,7 +20,7 @@ from pycollective._bootstrap.links import Dialer, Link
 from pycollective._bootstrap.rendezvous import listen_at
 from pycollective._bootstrap.settings import Settings
 from pycollective._bootstrap.token import default_token, key_of
-from pycollective._core import Endpoint, interfaces
+from pycollective._core import FOR_JOIN, Endpoint, interfaces
 from pycollective._errors import CollectiveError
 from pycollective._version import VERSION
 
@@ -72,7 +72,7 @@ class Port:
         self.is_home = False
         self.was_admitted = False  # this rank came as a newcomer
         self.home_in_doubt: Callable[[], bool] = lambda: False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._waiting: list[Link] = []
         self._refused: list[Link] = []
         self._endpoint: Endpoint | None = None
@@ -113,19 +113,17 @@ class Port:
         return self._listen(listener)
 
     def has_newcomers(self) -> bool:
-        with self._lock:
-            self._accept()
-            return bool(self._waiting)
+        """Greets any that have just come."""
+        assert self._endpoint is not None
+        while taken := self._endpoint.take(-1, FOR_JOIN, links.NEWCOMER, dialed=False):
+            with self._lock:
+                self._waiting += self._greet([Link(taken[1])])
+        return bool(self._waiting)
 
     def take_newcomers(self) -> list[Link]:
         with self._lock:
             taken, self._waiting = self._waiting, []
         return taken
-
-    def _accept(self) -> None:
-        assert self._endpoint is not None
-        for link in links.accepted(self._endpoint, links.NEWCOMER):
-            self._waiting += self._greet([link])
 
     def _greet(self, waiting: list[Link]) -> list[Link]:
         """Returns those that are still there."""
@@ -142,7 +140,7 @@ class Port:
                     return
                 if time.monotonic() > greeted + GREETING_SECONDS:
                     self._waiting, greeted = self._greet(self._waiting), time.monotonic()
-                self._accept()
+                self.has_newcomers()
                 self._refuse_others()
                 self._seek_home(targets)
 
@@ -178,7 +176,7 @@ class Port:
         with self._lock:
             self._closing.set()
             if finished:
-                self._accept()
+                self.has_newcomers()
             for link in self._waiting if finished else ():
                 _tell(link, {"finished": True})
             for link in (*self._waiting, *self._refused):

@@ -1,5 +1,6 @@
 """elastic: calls a function again from the last commit whenever the job loses or gains ranks."""
 
+import contextlib
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -107,9 +108,11 @@ class _Run(Generic[T]):
         self._state = State(self._commit)
         self._is_world = comm is world.current
         self._has_port = group.port is not None
+        self._is_working = False
         self._result: list[T] = []
         self._gives_up_at: float | None = None  # while there are too few ranks
-        self._retried: int | None = None  # the commit from which we last resumed with nobody lost
+        self._lossless: CollectiveError | None = None  # the last failure, if nobody was lost in it
+        self._retried = -1  # the commit from which we last resumed after such a failure
 
     def finish(self) -> T:
         if not self._has_port:
@@ -127,6 +130,7 @@ class _Run(Generic[T]):
         assert group.port is not None
         group.port.was_admitted = False  # in a later call of elastic, it is as good as a founder
         group.port.close(finished=True)
+        group.announced = False
         return self._result.pop()
 
     def _run_under_mpi(self) -> T:
@@ -139,8 +143,15 @@ class _Run(Generic[T]):
             stacklevel=4,
         )
         self._commits.share(self._comm)
+        return self._call_work()
+
+    def _call_work(self) -> T:
         self._commits.restore(self._state)
-        return self._work(self._comm, self._state)
+        self._is_working = True
+        try:
+            return self._work(self._comm, self._state)
+        finally:
+            self._is_working = False
 
     def _attempt(self) -> bool:
         """Runs `work` on the ranks that we have. True if those have changed before it was done."""
@@ -152,14 +163,17 @@ class _Run(Generic[T]):
                 fatal: CollectiveError = PeerError(
                     "Every rank that held the job's state has been lost, so it cannot go on."
                 )
+            elif self._lossless and self._retried == self._commits.number:
+                fatal = self._lossless  # as it would come back for ever
             elif not self._has_min_size():
                 fatal = CollectiveTimeout(
                     f"The job had only {comm.size} of min_size={self._min_size} ranks when "
                     "join_timeout ran out."
                 )
             else:
-                self._commits.restore(self._state)
-                self._result = [self._work(comm, self._state)]
+                if self._lossless:
+                    self._lossless, self._retried = None, self._commits.number
+                self._result = [self._call_work()]
                 self._agree_on_return()
                 return False
         except _Grown as grown:
@@ -167,6 +181,8 @@ class _Run(Generic[T]):
             return True
         except (PeerError, CollectiveTimeout) as failure:
             return self._recover(failure)
+        with contextlib.suppress(CollectiveError):
+            comm.close()  # in good order, so that every rank gets to raise the same
         raise fatal
 
     def _takes_newcomers(self) -> bool:
@@ -179,6 +195,8 @@ class _Run(Generic[T]):
         return [*lifecycle.descendants(comm._group), comm._group]
 
     def _commit(self) -> None:
+        if not self._is_working:
+            raise RuntimeError("state.commit() can be called only while elastic is running work.")
         if self._has_port:
             self._commits.add(vars(self._state))
         if self._takes_newcomers():
@@ -216,14 +234,12 @@ class _Run(Generic[T]):
     def _recover(self, failure: CollectiveError) -> bool:
         """False if it turns out that `work` has returned on every rank."""
         old = self._comm
+        was_growing = old._group.prepared or (self._takes_newcomers() and not old._group.announced)
         if (group := recovery.shrink(old._group)) is old._group:
             return False
         self._comm = Communicator(group)
         if self._is_world:
             world.current = self._comm
         lifecycle.close(self._groups(old), failure)
-        if self._comm.size == old.size:  # nobody was lost, so the same may happen again
-            if self._retried == self._commits.number:
-                raise failure
-            self._retried = self._commits.number
+        self._lossless = failure if self._comm.size == old.size and not was_growing else None
         return True

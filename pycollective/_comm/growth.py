@@ -10,6 +10,8 @@
 
 import contextlib
 import logging
+import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +28,8 @@ from pycollective._comm.group import Group
 from pycollective._core import Endpoint
 from pycollective._errors import CollectiveError, CollectiveTimeout, PeerError
 
-STEP_SECONDS = 2  # that the members wait for a newcomer which has stopped answering
+ROLL_CALL_SECONDS = 1  # that the members wait for a newcomer which has stopped answering
+STEP_SECONDS = 2  # the same, in each later step
 SECONDS_PER_RANK = 0.02  # added to that, as larger jobs take longer to connect
 LONGEST_PAUSE = 30  # of a newcomer whose admission keeps failing, since each try holds the job up
 
@@ -71,7 +74,7 @@ def announce(group: Group) -> Port:
 
 
 def grow(old: Group, allreduce: Callable[[int, Any], int]) -> Group:
-    port = announce(old)
+    port = old.port if old.port and old.announced and not old.engine.closed else announce(old)
     flags = allreduce(HAS_NEWCOMERS * port.has_newcomers() | IS_HOME * port.is_home, "or")
     old.home_in_doubt = not flags & IS_HOME
     if not flags & HAS_NEWCOMERS:
@@ -120,7 +123,7 @@ class _Sponsor:
         """Returns the new group, connected on every rank; or None on every member."""
         old, port, engine = self._old, self._port, self._old.engine
         self._send({"roll call": True})
-        for link, reply in zip(self._links[:], self._receive(), strict=True):
+        for link, reply in zip(self._links[:], self._receive(ROLL_CALL_SECONDS), strict=True):
             if reply is None:
                 self._links.remove(link)
                 link.close()
@@ -163,9 +166,9 @@ class _Sponsor:
             with contextlib.suppress(OSError):  # the next receive finds that out
                 link.send(message, self._seconds)
 
-    def _receive(self) -> list[dict[str, Any] | None]:
+    def _receive(self, seconds: float = math.inf) -> list[dict[str, Any] | None]:
         """Returns a message from each of our newcomers, or None for one that is lost."""
-        deadline = time.monotonic() + self._seconds
+        deadline = time.monotonic() + min(seconds, self._seconds)
         return [self._receive_from(link, deadline) for link in self._links]
 
     def _receive_from(self, link: Link, deadline: float) -> dict[str, Any] | None:
@@ -193,10 +196,11 @@ def join(newcomer: Newcomer) -> Group:
             time.sleep(max(min(pause, newcomer.deadline - time.monotonic()), 0))
             pause = min(pause + time.monotonic() - began, LONGEST_PAUSE)
     except CollectiveError:
+        if newcomer.launched and newcomer.finished:  # which is no failure, and needs no restart
+            supervisor_link.report(supervisor_link.FINISHED)
+            sys.exit()
         if newcomer.launched:
-            supervisor_link.report(
-                supervisor_link.FINISHED if newcomer.finished else supervisor_link.REFUSED
-            )
+            supervisor_link.report(supervisor_link.REFUSED)
         raise
     finally:
         newcomer.close()

@@ -74,8 +74,8 @@ def shrink(old: Group, absent: Ranks = frozenset()) -> Group:
     _report(old, supervisor_link.SHRINKING)
     lost: set[int] = set()
     try:
-        new, survivors = _Recovery(old, absent).run()
-        lost = {member for rank, member in enumerate(old.members) if rank not in survivors | absent}
+        new, excluded = _Recovery(old, absent).run()
+        lost = {old.members[rank] for rank in excluded - absent}
     except BaseException:
         if old.port is not None:
             old.port.close()
@@ -116,7 +116,7 @@ class _Recovery:
         self._ended: set[str] = set()  # as our launcher tells
 
     def run(self) -> tuple[Group, Ranks]:
-        """Returns the group that the survivors choose, and their ranks."""
+        """Returns the group that the survivors choose, and the ranks that it goes on without."""
         old, engine = self._old, self._engine
         outcome = _outcome(old.commits) if old.prepared else None
         suspected = frozenset(engine.suspected_ranks())
@@ -132,8 +132,13 @@ class _Recovery:
         finally:
             _discard(self._proposed)
         assert agreement.decision is not None
-        survivors = agreement.survivors if agreement.decision == outcome else agreement.decision
-        return self._prepared or old, survivors
+        if agreement.decision != outcome:
+            assert self._prepared is not None
+            return self._prepared, frozenset(range(engine.size)) - agreement.decision
+        # A rank that seems gone may only have taken the step already.
+        if self._prepared is not None:
+            return self._prepared, frozenset()
+        return old, agreement.possibly_alive - agreement.survivors
 
     def _reach_own_host(self) -> None:
         """The ranks here would witness our death, so we must be able to tell them if we cut them

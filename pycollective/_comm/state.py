@@ -44,6 +44,15 @@ def check(items: object) -> None:
             raise ValueError(f"state cannot have an item named {name!r}, as that is a method.")
 
 
+def _copy(items: dict[str, Any]) -> dict[str, Any]:
+    """A deep copy, which spares the usual small state most of copy.deepcopy's overhead."""
+    memo: dict[int, Any] = {}
+    return {
+        name: value if type(value) in (int, float, str) else copy.deepcopy(value, memo)
+        for name, value in items.items()
+    }
+
+
 class Commits:
     """One rank's last committed items. Commits are numbered from 0, which is the initial state."""
 
@@ -54,7 +63,7 @@ class Commits:
             self.add(dict(items))
 
     def add(self, items: dict[str, Any]) -> None:
-        self._items = copy.deepcopy(items)
+        self._items = _copy(items)
         self.number += 1
 
     def share(self, comm: Communicator) -> bool:
@@ -73,4 +82,4 @@ class Commits:
 
     def restore(self, state: State) -> None:
         vars(state).clear()
-        vars(state).update(copy.deepcopy(self._items))
+        vars(state).update(_copy(self._items))

@@ -19,7 +19,8 @@ from pycollective._launch import torchrun
 from pycollective._launch.host import Command, Event, EventLoop, Host, LocalHost
 from pycollective._launch.output import LineRelay
 
-REMEMBERED_PER_RANK = 4
+REMEMBERED_PER_RANK = 4  # how many replaced processes we keep a record of
+DISMISSAL_SECONDS = 1  # for a newcomer that was admitted at the last moment to report that
 
 
 class Growth(NamedTuple):
@@ -30,7 +31,7 @@ class Growth(NamedTuple):
     join: str = ""
 
 
-@dataclass
+@dataclass(eq=False)
 class Rank:
     """One process. Its replacement has the same number, and another name."""
 
@@ -86,6 +87,7 @@ class Supervisor:
         self._by_name = {rank.name: rank for rank in self.ranks}
         self._replaced = deque[Rank]()  # the latest, of whose ends a shrink() may need to hear
         self._replacements = 0
+        self._last_open = time.monotonic()  # when the job could last take a newcomer
         self._founded = joins
         self._has_had_member = self._finished = False
         self._others = int(joins)  # the members that this launcher did not start
@@ -221,6 +223,7 @@ class Supervisor:
             for host in self.hosts:
                 host.check()
             self._replace_lost()
+            self._dismiss_newcomers(now)
             for rank in self.ranks:
                 for relay in rank.relays.values():
                     relay.flush()
@@ -276,11 +279,20 @@ class Supervisor:
             if self._replacements == self.growth.respawn or not self._takes_newcomers():
                 return
             if rank.status is None and rank.excluded and rank.silent:
-                for host in self.hosts:
-                    host.signal(signal.SIGKILL, [rank.number])
+                self._kill([rank])
             elif self._is_lost(rank) and (hosts := [one for one in self.hosts if not one.ended]):
                 own = (host for host in hosts if rank.number in host.ranks)
                 self._replace(rank, next(own, min(hosts, key=lambda host: len(host.ranks))))
+
+    def _dismiss_newcomers(self, now: float) -> None:
+        if self._takes_newcomers() or self._interrupted:
+            self._last_open = now
+        elif now > self._last_open + DISMISSAL_SECONDS:
+            self._kill([rank for rank in self._running() if rank.waiting])
+
+    def _kill(self, ranks: list[Rank]) -> None:
+        for host in self.hosts if ranks else ():
+            host.signal(signal.SIGKILL, [rank.number for rank in ranks])
 
     def _is_lost(self, rank: Rank) -> bool:
         """Not if its replacement would fail in the same way, as with an error before the start."""

@@ -1,0 +1,319 @@
+"""elastic, with no launcher: ranks are killed, stopped and started again at every point."""
+
+import contextlib
+import functools
+import itertools
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import pycollective as pc
+from pycollective._bootstrap import port
+from pycollective._bootstrap.links import Link
+from pycollective._collectives.context import Context
+from pycollective._comm import founding, growth, lifecycle, recovery
+from pycollective._comm.group import Group
+from pycollective._comm.state import Commits
+from tests.comm.crowd import LOST, Crowd, die, stop, until
+
+ROWS = np.arange(1, 13)
+
+
+def count(folder, initial=0, **settings):
+    """Adds step × ROWS.sum() at each step, until the file `end` exists. It leaves a file for each
+    size that it has run at."""
+
+    def work(comm, state):
+        (folder / f"{comm.size} {os.getpid()}").touch()
+        while not comm.allreduce((folder / "end").exists(), "or"):
+            state.step += 1
+            state.total += comm.allreduce(state.step * ROWS[comm.shard(len(ROWS))].sum())
+            state.commit()
+            time.sleep(0.002)
+        assert state.total[0] == ROWS.sum() * state.step * (state.step + 1) // 2
+        return state.step, state.origin, comm.size
+
+    return pc.elastic(work, {"step": 0, "total": np.zeros(1, int), "origin": initial}, **settings)
+
+
+def hasty(function, *arguments, **keywords):
+    """Spares a rank 0 that is known to be the first its wait for survivors."""
+
+    def call():
+        founding.LISTEN_SECONDS = 0
+        return function(*arguments, **keywords)
+
+    return call
+
+
+def runs_at(folder, size, *processes):
+    return all((folder / f"{size} {one.process.pid}").exists() for one in processes)
+
+
+def finish(folder, processes):
+    (folder / "end").touch()
+    return [one.outcome() for one in processes]
+
+
+def at_step(number, fault, folder, methods):
+    """Makes `fault` happen before or after one of the calls of these methods."""
+    steps = itertools.count()
+
+    def step():
+        if next(steps) == number:
+            (folder / "fault").touch()
+            fault()
+
+    def wrap(method):
+        def call(*arguments):
+            step()
+            result = method(*arguments)
+            step()
+            return result
+
+        return call
+
+    for owner, name in methods:
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
+ADMISSION = [
+    (Link, "send"),
+    (growth, "_allgather"),
+    (Group, "connect"),
+    (Context, "run"),
+    (recovery, "_send"),
+    (lifecycle, "close"),
+    (Commits, "share"),
+]
+STEPS = {"sponsor": 44, "member": 30, "newcomer": 20}
+
+
+def admit_with_a_fault(folder, victim, number, fault):
+    """Three members admit a newcomer. Returns whether the fault came before that was over."""
+
+    def rank(role):
+        if role == victim == "newcomer":
+            at_step(number, fault, folder, ADMISSION)
+        elif role == victim:
+            original = growth._Sponsor.assemble
+
+            def armed(sponsor):
+                growth._Sponsor.assemble = original
+                at_step(number, fault, folder, ADMISSION)
+                return original(sponsor)
+
+            growth._Sponsor.assemble = armed
+        return count(folder, role, silence_timeout=1 if fault is stop else 30)
+
+    with Crowd(3) as crowd:
+        roles = ["sponsor", "member", "bystander"]
+        ranks = {role: crowd.start(hasty(rank, role), i) for i, role in enumerate(roles)}
+        until(lambda: runs_at(folder, 3, *ranks.values()))
+        for path in folder.iterdir():
+            path.unlink()
+        ranks["newcomer"] = crowd.start(functools.partial(rank, "newcomer"))
+        until(lambda: (folder / "fault").exists() or runs_at(folder, 4, *ranks.values()))
+        if not (folder / "fault").exists():
+            return False
+        lost = ranks.pop(victim)
+        ranks["another"] = crowd.start(functools.partial(rank, "another"))
+        until(lambda: runs_at(folder, 4, *ranks.values()))
+        outcomes = finish(folder, ranks.values())
+        assert outcomes == [(outcomes[0][0], "sponsor", 4)] * 4
+        lost.signal(signal.SIGCONT)
+        assert (outcome := lost.outcome()) == LOST or isinstance(outcome, pc.PeerError), outcome
+    return True
+
+
+def cases(every, quick):
+    return [
+        pytest.param(victim, number, marks=() if number % quick == 0 else pytest.mark.heavy)
+        for victim, steps in STEPS.items()
+        for number in range(0, steps, every)
+    ]
+
+
+@pytest.mark.parametrize(("victim", "number"), cases(1, 12))
+def test_a_rank_dies_during_an_admission(tmp_path, victim, number):
+    assert admit_with_a_fault(tmp_path, victim, number, die)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("victim", "number"), cases(1, 1))
+def test_a_rank_that_is_stopped_during_an_admission_never_goes_on(tmp_path, victim, number):
+    assert admit_with_a_fault(tmp_path, victim, number, stop)
+
+
+@pytest.mark.parametrize("number", range(2))
+def test_a_rank_dies_as_work_returns(tmp_path, number):
+    def rank():
+        calls = []
+
+        def work(comm, state):
+            calls.append(comm.size)
+            if comm.rank == 1 and comm.size == 3:
+                at_step(number, die, tmp_path, [(Context, "run")])
+            return state.x
+
+        return pc.elastic(work, {"x": 7}), calls
+
+    with Crowd(3) as crowd:
+        first, lost, last = (one.outcome() for one in crowd.found(hasty(rank)))
+    assert lost == LOST and first == last and first in [(7, [3]), (7, [3, 2])]
+
+
+@pytest.mark.parametrize("commit", ["admission", "return"])
+def test_a_commit_whose_barrier_fails_on_one_rank_only(tmp_path, commit):
+    """The others have gone on, so it must follow them, and not take them for dead."""
+
+    def doubter():
+        run = Context.run
+
+        def fail_afterwards(context, codes, description, body):
+            result = run(context, codes, description, body)
+            if description is recovery._COMMIT:
+                Context.run = run
+                context.engine.fail(error := pc.PeerError("it seems that a rank was lost"))
+                raise error
+            return result
+
+        Context.run = fail_afterwards
+        return count(tmp_path)
+
+    with Crowd(3) as crowd:
+        ranks = [crowd.start(hasty(count, tmp_path), rank) for rank in (0, 1)]
+        ranks.append(crowd.start(doubter, 2))
+        if commit == "admission":
+            ranks.append(crowd.start(lambda: count(tmp_path)))
+        until(lambda: runs_at(tmp_path, len(ranks), *ranks))
+        outcomes = finish(tmp_path, ranks)
+    assert outcomes == [(outcomes[0][0], 0, len(ranks))] * len(ranks)
+
+
+@pytest.mark.parametrize("takeover", [True, False])
+def test_ranks_that_are_started_again_rejoin(tmp_path, takeover):
+    """Without the takeover, it is as if the survivor were on another host."""
+
+    def rank(initial):
+        if initial == "added" and not takeover:
+            port._is_here = lambda host: False
+        return count(tmp_path, initial)
+
+    with Crowd(2) as crowd:
+        founders = crowd.found(hasty(rank, "first"))
+        added = crowd.start(lambda: rank("added"))
+        until(lambda: runs_at(tmp_path, 3, added))
+        for founder in founders:
+            founder.kill()
+        until(lambda: runs_at(tmp_path, 1, added))
+        again = crowd.found(lambda: rank("again"))  # enough of them to found a job
+        until(lambda: runs_at(tmp_path, 3, *again))
+        outcomes = finish(tmp_path, [added, *again])
+    assert outcomes == [(outcomes[0][0], "first", 3)] * 3
+
+
+def test_a_founder_that_is_lost_before_the_start_is_waited_for(tmp_path):
+    def doomed():
+        Group.connect = die
+        count(tmp_path)
+
+    with Crowd(3) as crowd:
+        ranks = [crowd.start(hasty(count, tmp_path), rank) for rank in (0, 1)]
+        assert crowd.start(doomed, 2).outcome() == LOST
+        ranks.append(crowd.start(hasty(count, tmp_path), 2))
+        assert finish(tmp_path, ranks) == [(0, 0, 3)] * 3
+
+
+def test_a_job_whose_state_is_lost_fails(tmp_path):
+    def holder():
+        share = Commits.share
+        Commits.share = lambda commits, comm: die() if comm.size > 1 else share(commits, comm)
+        count(tmp_path)
+
+    with Crowd(1) as crowd:
+        crowd.start(hasty(holder), 0)
+        error = crowd.start(lambda: count(tmp_path)).outcome()
+    # It may also have been lost just before the newcomer knew that it was in.
+    assert isinstance(error, pc.PeerError), error
+    assert "held the job's state has been lost" in str(error) or "has ended" in str(error)
+
+
+def test_min_size(tmp_path):
+    with Crowd(2) as crowd:
+        ranks = crowd.found(hasty(count, tmp_path, min_size=3))
+        ranks.append(crowd.start(lambda: count(tmp_path, min_size=3)))
+        until(lambda: runs_at(tmp_path, 3, *ranks))
+        ranks.pop(0).kill()
+        ranks.append(crowd.start(lambda: count(tmp_path, min_size=3)))
+        until(lambda: runs_at(tmp_path, 3, *ranks))
+        assert {size for _, _, size in finish(tmp_path, ranks)} == {3}
+    assert not list(tmp_path.glob("[12] *"))
+    with Crowd(1) as crowd:
+        error = crowd.start(hasty(count, tmp_path, min_size=2, join_timeout=0.2), 0).outcome()
+    assert isinstance(error, pc.CollectiveTimeout) and "only 1 of min_size=2" in str(error)
+
+
+def test_changes_since_the_last_commit_are_undone():
+    def work(comm, state):
+        if comm.size == 2:
+            return vars(state)
+        state.items.append(comm.size)
+        state.extra = "kept"
+        state.commit()
+        state.items.append("undone")
+        state.later = "undone"
+        with contextlib.suppress(ValueError), comm.split(0) as part:
+            if comm.rank == 0:
+                raise KeyError("a bug on one rank")
+            part.barrier()
+
+    with Crowd(3) as crowd:
+        ranks = crowd.found(hasty(pc.elastic, work, {"items": []}))
+        error, *states = (one.outcome() for one in ranks)
+    assert isinstance(error, KeyError) and states == [{"items": [3], "extra": "kept"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("work", "kind", "text"),
+    [
+        (lambda comm, _: comm.rank and comm.barrier(), pc.MismatchError, "work has returned"),
+        (lambda comm, _: comm.recv(1 - comm.rank), pc.CollectiveTimeout, "timeout ran out"),
+    ],
+)
+def test_a_failure_that_would_come_back_is_raised(work, kind, text):
+    with Crowd(2) as crowd:
+        errors = [one.outcome() for one in crowd.found(hasty(pc.elastic, work, {}), timeout=0.4)]
+    assert all(isinstance(error, kind) for error in errors) and text in str(errors[0]), errors
+
+
+def test_elastic_twice_and_shrink_afterwards():
+    def rank(comm):
+        first = pc.elastic(lambda comm, state: state.x, {"x": comm.rank + 1})
+        second = pc.elastic(lambda comm, state: state.commit() or state.y, {"y": first + 1})
+        if comm.rank == 0:
+            return die()
+        with pytest.raises(pc.PeerError):
+            pc.init().barrier()
+        return second, comm.shrink().size
+
+    assert pc.run(rank, 3) == [None, (2, 2), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "kind", "text"),
+    [
+        ((None, {}), {}, TypeError, "work must be a function"),
+        ((print, [1]), {}, TypeError, "state must be a dict"),
+        ((print, {1: 2}), {}, TypeError, "must be strings"),
+        ((print, {"commit": 2}), {}, ValueError, "item named 'commit'"),
+        ((print, {}), {"min_size": 0}, ValueError, "min_size=0"),
+        ((lambda _, state: state.stpe, {"step": 0}), {}, AttributeError, r"has \['step'\]"),
+    ],
+)
+def test_bad_arguments(arguments, keywords, kind, text):
+    with pytest.raises(kind, match=text):
+        pc.elastic(*arguments, **keywords)
