@@ -13,7 +13,7 @@ from pycollective._bootstrap import network
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.rendezvous import MESSAGE_LIMIT
 from pycollective._bootstrap.settings import Settings
-from pycollective._core import FOR_JOIN, Endpoint
+from pycollective._core import FOR_JOIN, Connection, Endpoint
 
 # The scopes of a FOR_JOIN connection, which say who has dialled.
 FOUNDER, NEWCOMER, MEMBER = range(3)
@@ -24,8 +24,8 @@ PARALLEL_DIALS = 32
 class Link:
     """Carries messages in the rendezvous's format. Its methods raise OSError if it is broken."""
 
-    def __init__(self, connection: Any) -> None:
-        self._connection = socket.socket(fileno=connection)
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._unread = bytearray()
 
     @property
@@ -39,7 +39,7 @@ class Link:
 
     def receive(self, seconds: float) -> dict[str, Any]:
         """After a TimeoutError, a later call goes on with the same message."""
-        self._connection.settimeout(min(seconds, 1e8))
+        self._connection.settimeout(seconds)
         while len(self._unread) < (end := 4 + int.from_bytes(self._unread[:4], "little")):
             if end > MESSAGE_LIMIT or not (part := self._connection.recv(1 << 16)):
                 raise ConnectionResetError("the connection has closed")
@@ -76,7 +76,9 @@ class Dialer:
     """Dials several addresses at once, so that one that never answers delays no other."""
 
     def __init__(self, key: bytes, settings: Settings, scope: int) -> None:
-        self._endpoint = Endpoint(key, 0, PARALLEL_DIALS, settings.silence_timeout)
+        self._endpoint = Endpoint(
+            key, 0, PARALLEL_DIALS, settings.silence_timeout, settings.encrypt
+        )
         self._scope = scope
         self._pending: dict[tuple[str, int], int] = {}  # to the rank that stands for each
 

@@ -82,7 +82,9 @@ class Port:
         if self._endpoint is not None:
             return
         self.key = self.key or key_of(default_token())
-        self._endpoint = Endpoint(self.key, 0, 1, self.settings.silence_timeout)
+        self._endpoint = Endpoint(
+            self.key, 0, 1, self.settings.silence_timeout, self.settings.encrypt
+        )
         try:
             port = (self._founds_home and self._take_home()) or self._listen(listen_at(self._place))
         except BaseException:

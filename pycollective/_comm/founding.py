@@ -36,7 +36,7 @@ def found(
 ) -> Group:
     """`watch` is called while waiting, and may raise to abandon the join."""
     process_exit.install()
-    endpoint = Endpoint(key, rank, size, settings.silence_timeout)
+    endpoint = Endpoint(key, rank, size, settings.silence_timeout, settings.encrypt)
 
     def wait() -> None:
         links.turn_away(endpoint, links.NEWCOMER)  # they dial again, until a port is open
