@@ -42,6 +42,13 @@ def _output(command: list[str]) -> str:
     return " ".join(done.stdout.replace("\0", "").split())
 
 
+def _openssl() -> str:
+    try:
+        return _core.openssl()
+    except OSError as error:
+        return f"none: {error}"
+
+
 def _read_each_other(comm: pc.Communicator) -> str:
     """Reads a word of the other rank's as large copies do. Returns why that fails, if it does."""
     own, copy = np.array([comm.rank]), np.array([-1])
@@ -110,6 +117,7 @@ def main(args: argparse.Namespace) -> int:
         "system": f"{platform.system()} {platform.machine()}, {cores.usable()} usable cores",
         "compiled core": Path(compiled.__file__).name,
         "SIMD level": _core.SIMD_LEVELS[-1],
+        "OpenSSL": _openssl(),
         "MPI library": library or "none",
         "mpirun": launcher or "none",
         "launcher": f"{launch.launcher}, as rank {launch.rank}" if launch else "none",
