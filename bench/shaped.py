@@ -13,6 +13,7 @@ from tests import hosts
 SHAPER = "rate 1gbit burst 256k"
 WHOLE_BYTES = 80_000_000
 BYTES_A_SECOND = 119.6e6  # what TCP carries at 1 Gbit, after its headers
+MOST_ENCRYPTING_HOSTS = 4  # all share this machine's cores, where real hosts would have their own
 
 
 @contextlib.contextmanager
@@ -28,13 +29,19 @@ def network(count, shaper=SHAPER):
         yield machines
 
 
-def run(placement, arguments, **settings):
-    """Runs a script with a rank on each host of `placement`, and returns rank 0's lines of JSON."""
+def run(placement, arguments, encrypt=None, **settings):
+    """Runs a script with a rank on each host of `placement`, and returns rank 0's lines of JSON.
+
+    By default it encrypts on up to MOST_ENCRYPTING_HOSTS.
+    """
+    if encrypt is None:
+        encrypt = len(set(placement)) <= MOST_ENCRYPTING_HOSTS
     env = {
         **os.environ,
         "PYCOLLECTIVE_ADDRESS": f"{placement[0].address}:29400",
         "PYCOLLECTIVE_SIZE": str(len(placement)),
         "PYCOLLECTIVE_TOKEN": "bench",
+        "PYCOLLECTIVE_ENCRYPT": str(int(encrypt)),
         "GLOO_SOCKET_IFNAME": "eth0",
         "OMP_NUM_THREADS": "1",
         **settings,
@@ -54,13 +61,13 @@ def run(placement, arguments, **settings):
     return rows
 
 
-def race(placement, peer, kinds, sizes=(WHOLE_BYTES,), rounds=3):
+def race(placement, peer, kinds, sizes=(WHOLE_BYTES,), rounds=3, encrypt=None):
     """Returns the rows of cells.py, which checks that no rank uses shared memory by mistake."""
     transport = "tcp" if len(set(placement)) == len(placement) else "shm+tcp"
     print(f"{len(placement)} ranks, {transport}: {', '.join(kinds)}", file=sys.stderr)
     cells = [f"{kind}:{size}" for kind in kinds for size in sizes]
     arguments = [Path(__file__).with_name("cells.py"), peer or "none", "auto", *cells]
-    return run(placement, arguments, BENCH_TRANSPORT=transport, BENCH_ROUNDS=str(rounds))
+    return run(placement, arguments, encrypt, BENCH_TRANSPORT=transport, BENCH_ROUNDS=str(rounds))
 
 
 def floor(collective, hosts, size=WHOLE_BYTES):
