@@ -112,9 +112,11 @@ def stream():
     lines = []
     with shaped.hosts.network(2) as machines:
         for label, encrypt in (("encrypted", True), ("encrypt=False", False)):
-            sizes = [shaped.WHOLE_BYTES, 8]
-            rows = shaped.race(machines, None, ["broadcast", "allreduce"], sizes, 7, encrypt)
-            one_way, _, both_ways, short = (row["seconds"]["ours"] for row in rows)
+            rows = shaped.race(
+                machines, None, ["broadcast", "allreduce"], rounds=7, encrypt=encrypt
+            )
+            rows += shaped.race(machines, None, ["allreduce"], [8], 7, encrypt)
+            one_way, both_ways, short = (row["seconds"]["ours"] for row in rows)
             rates = [shaped.WHOLE_BYTES * 8 / seconds / 1e9 for seconds in (one_way, both_ways)]
             lines.append([label, *map(figure, (*rates, short * 1e6))])
     header = ["", "one stream, Gbit/s", "allreduce, Gbit/s each way", "allreduce of 8 B, µs"]

@@ -235,7 +235,9 @@ static int secure(pc_socket *s) {
 static int start_tls(pc_socket *s, const pc_job *job) {
     uint8_t psk[PC_PSK_BYTES];
     pc_handshake_psk(job->key, psk);
-    s->connection.tls = pc_tls_open(s->connection.fd, psk, s->dialed, job->silence_timeout);
+    /* Two heartbeats longer, so that a peer that falls silent in mid-record is reported as silent. */
+    double patience = job->silence_timeout + fmin(job->silence_timeout / 2, 2);
+    s->connection.tls = pc_tls_open(s->connection.fd, psk, s->dialed, patience);
     return s->connection.tls ? secure(s) : ENOMEM;
 }
 

@@ -63,6 +63,8 @@ def refusal(error: OSError, address: object, encrypt: bool = True) -> Collective
         return encryption.no_openssl("This host", [], encryption.openssl_problem())
     if error.errno == NO_OPENSSL_THERE:
         return encryption.no_openssl(f"The host at {address}", [0])
+    if error.errno == errno.EBADMSG:
+        return PeerError(f"The connection to {address} is broken: {error.strerror}.", [0])
     if reason := _DIAL_ERRORS.get(error.errno or 0):
         return CollectiveError(f"The process at {address} {reason}.", [0])
     return None

@@ -249,8 +249,15 @@ def test_the_setting(monkeypatch):
         settings.resolve()
 
 
+@pytest.mark.skipif("_ssl" in sys.builtin_module_names, reason="this Python hides its OpenSSL")
 def test_the_library_is_pythons_own():
     assert _core.openssl() == ssl.OPENSSL_VERSION
+
+
+@needs_openssl_command
+def test_a_python_without_ssl_takes_the_systems_library():
+    program = "import sys; sys.modules['_ssl'] = None; from pycollective._core import openssl"
+    assert run([sys.executable, "-c", f"{program}; print(openssl())"]).stdout.startswith("OpenSSL ")
 
 
 @needs_openssl_command
