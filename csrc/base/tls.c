@@ -11,9 +11,9 @@
 #include "base/platform.h"
 
 enum {
-    RECORD_BYTES = 16 << 10,         /* of plain text: the most that TLS allows */
-    BATCH_BYTES = 8 * RECORD_BYTES,  /* for one system call */
-    RECORDS_A_KEY = 1 << 16,         /* RFC 8446 allows AES-GCM 2^24.5, which a long job would pass */
+    RECORD_BYTES = 16 << 10,        /* of plain text: the most that TLS allows */
+    BATCH_BYTES = 8 * RECORD_BYTES, /* for one system call */
+    RECORDS_A_KEY = 1 << 16,        /* RFC 8446 allows AES-GCM 2^24.5, which a long job would pass */
 };
 static const char IDENTITY[] = "pycollective";
 
@@ -31,6 +31,8 @@ struct pc_tls {
     int read_error;   /* for good */
     bool drained;
     double patience, stalled, last_look; /* `stalled` is the seconds waited for the rest of a record */
+    size_t arrived, taken;               /* of these bytes */
+    char incoming[];                     /* BATCH_BYTES, of which a quiet connection touches one page */
 };
 
 static SSL_CTX *context;
@@ -66,14 +68,25 @@ static int on_write(BIO *bio, const char *data, int size) {
     return pc_bytes_append(&tls->records, data, (size_t)size) ? size : -1;
 }
 
+/* OpenSSL's own read-ahead moves all that it holds to the front for each record, which costs more than decrypting. */
 static int on_read(BIO *bio, char *data, int size) {
     pc_tls *tls = pc_openssl.BIO_get_data(bio);
-    ssize_t got = recv(tls->fd, data, (size_t)size, 0);
-    tls->socket_error = got > 0 ? 0 : !got ? EPIPE : errno == EINTR ? EAGAIN : errno;
-    if (tls->socket_error == EAGAIN) pc_openssl.BIO_set_flags(bio, BIO_FLAGS_READ | BIO_FLAGS_SHOULD_RETRY);
-    else pc_openssl.BIO_clear_flags(bio, BIO_FLAGS_READ | BIO_FLAGS_SHOULD_RETRY);
-    if (got > 0) tls->stalled = tls->last_look = 0;
-    return got > 0 ? (int)got : -1;
+    pc_openssl.BIO_clear_flags(bio, BIO_FLAGS_READ | BIO_FLAGS_SHOULD_RETRY);
+    if (tls->taken == tls->arrived) {
+        ssize_t got = recv(tls->fd, tls->incoming, BATCH_BYTES, 0);
+        if (got <= 0) {
+            tls->socket_error = !got ? EPIPE : errno == EINTR ? EAGAIN : errno;
+            if (tls->socket_error == EAGAIN) pc_openssl.BIO_set_flags(bio, BIO_FLAGS_READ | BIO_FLAGS_SHOULD_RETRY);
+            return -1;
+        }
+        tls->taken = 0;
+        tls->arrived = (size_t)got;
+        tls->stalled = tls->last_look = 0;
+    }
+    size_t given = pc_min((size_t)size, tls->arrived - tls->taken);
+    memcpy(data, tls->incoming + tls->taken, given);
+    tls->taken += given;
+    return (int)given;
 }
 
 static long on_control(BIO *bio, int command, long number, void *pointer) {
@@ -119,8 +132,6 @@ static void set_up(void) {
     o->BIO_meth_set_ctrl(socket_method, on_control);
     o->SSL_CTX_set_psk_client_callback(made, psk_of_client);
     o->SSL_CTX_set_psk_server_callback(made, psk_of_server);
-    o->SSL_CTX_ctrl(made, SSL_CTRL_SET_READ_AHEAD, 1, NULL);
-    o->SSL_CTX_set_default_read_buffer_len(made, BATCH_BYTES);
     atexit(bar_calls);
     pthread_atfork(NULL, NULL, forget_calls);
     context = made;
@@ -135,7 +146,7 @@ bool pc_tls_is_available(void) {
 const char *pc_tls_library(void) { return library; }
 
 pc_tls *pc_tls_open(int fd, const uint8_t psk[PC_PSK_BYTES], bool is_client, double patience) {
-    pc_tls *tls = malloc(sizeof *tls);
+    pc_tls *tls = malloc(sizeof *tls + BATCH_BYTES);
     if (!tls || !enter()) return free(tls), NULL;
     *tls = (pc_tls){.ssl = pc_openssl.SSL_new(context), .fd = fd, .patience = patience};
     memcpy(tls->psk, psk, PC_PSK_BYTES);
