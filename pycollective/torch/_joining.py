@@ -18,7 +18,7 @@ import msgpack
 from pycollective._bootstrap import network
 from pycollective._bootstrap.settings import resolve
 from pycollective._bootstrap.token import key_of
-from pycollective._comm import start
+from pycollective._comm import assembly
 from pycollective._comm.communicator import Communicator
 from pycollective._core import Endpoint
 from pycollective._core.polling import ticks
@@ -99,7 +99,7 @@ def join(store: Any, rank: int, size: int, timeout: float) -> Communicator:
             )
         key = key_of(bootstrap.session + os.environ.get("PYCOLLECTIVE_TOKEN", ""))
         endpoint = Endpoint(key, rank, size, settings.silence_timeout, settings.encrypt)
-        comm = start._assemble(endpoint, bootstrap, settings, None)
+        comm = Communicator(assembly.assemble(endpoint, bootstrap, settings))
     except BaseException as error:
         bootstrap.report_failure(error)
         raise
