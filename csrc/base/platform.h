@@ -2,9 +2,11 @@
 #pragma once
 #include <stddef.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 #ifndef MSG_NOSIGNAL /* macOS sets SO_NOSIGPIPE on the socket instead */
 #define MSG_NOSIGNAL 0

@@ -58,6 +58,7 @@ static bool is_core_needed(pc_slots *slots, uint64_t step) {
             return true;
     return false;
 #else
+    (void)slots, (void)step;
     return true;
 #endif
 }

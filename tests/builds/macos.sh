@@ -7,11 +7,12 @@ cd "$(dirname "$0")/../.."
 folder=$PWD/build/macos
 zig=$(python -c 'import ziglang; print(ziglang.__path__[0])')
 mkdir -p "$folder"
-export ZIG_GLOBAL_CACHE_DIR=$folder/cache ZIG_LOCAL_CACHE_DIR=$folder/cache
+echo '#include <machine/endian.h>' > "$folder/endian.h" # NumPy for Linux asks for it
+export CPPFLAGS=-I$folder ZIG_GLOBAL_CACHE_DIR=$folder/cache ZIG_LOCAL_CACHE_DIR=$folder/cache
 
 for arch in x86_64 arm64; do
     echo "==> Compiling for $arch"
-    # The last -O counts. Without the optimiser it takes a fifth of the time, and finds the same errors.
+    # The last -O counts. The optimiser would take most of the time, and nothing is run.
     printf '#!/bin/sh\nexec "%s" cc -target %s-macos.11.0 "$@" -O0 -fno-sanitize=all %s\n' "$zig/zig" "${arch/arm/aarch}" \
         "-Werror=implicit-function-declaration -Werror=unguarded-availability" > "$folder/cc-$arch"
     chmod +x "$folder/cc-$arch"
