@@ -71,7 +71,7 @@ def test_what_the_wire_shows(machines, tmp_path, encrypt):
         with pc.init(encrypt={encrypt}) as comm:
             print(comm.allgather("in a collective"))
             print(comm.sendrecv(b"in a message" * 9000, 1 - comm.rank, 1 - comm.rank)[-7:])
-            time.sleep(0.5 * comm.rank)
+            time.sleep(comm.rank)  # so that rank 0 makes a survey
             comm.barrier()
             if comm.rank:
                 raise ValueError("in a fault")
