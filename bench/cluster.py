@@ -106,7 +106,7 @@ def broadcast(targets):
         for hosts, ratio in zip(HOSTS, row, strict=True):
             targets.at_most(f"{call} on {hosts} hosts, over the wire's time", ratio, 1.25)
         lines.append([call, *(f"{ratio:.2f}" for ratio in row)])
-    predicted = selection.cheapest("network", "broadcast", 4096, 128 << 20)[1]
+    predicted = selection.cheapest(selection.Link().prices, "broadcast", 4096, 128 << 20)[1]
     floor = shaped.floor("broadcast", 4096, 128 << 20)
     targets.at_most("predicted for 128 MiB on 4,096 hosts", predicted / floor, 1.2)
     publish("network.md", "flat", table(["over the wire's time, by hosts", *HOSTS], lines))

@@ -41,7 +41,7 @@ def collectives(machines, targets):
         for name, time, floor in zip(COLLECTIVES, ours, floors, strict=True):
             limit = 1.15 if hosts == 8 else 1.10
             targets.at_most(f"{name} on {hosts} hosts, over the floor", time / floor, limit)
-            model = selection.cheapest("network", name, hosts, shaped.WHOLE_BYTES)[1]
+            model = selection.cheapest(selection.Link().prices, name, hosts, shaped.WHOLE_BYTES)[1]
             errors.append(model * 1e3 / time)
         results[hosts] = {
             "pycollective": ours,

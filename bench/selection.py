@@ -84,7 +84,10 @@ def predictions():
     lines = []
     for collective in ("allreduce", "broadcast"):
         for size in (8, 1 << 20, 128 << 20):
-            best = [selection.cheapest("network", collective, count, size) for count in ranks]
+            best = [
+                selection.cheapest(selection.Link().prices, collective, count, size)
+                for count in ranks
+            ]
             cells = [
                 f"{figure(seconds * 1e3)} {name.removeprefix('recursive_')}"
                 for name, seconds in best

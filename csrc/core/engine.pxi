@@ -42,7 +42,7 @@ cdef class Engine:
     cdef readonly bint busy
     cdef bint unconfirmed  # some rank may have finished the last call without hearing from all
     cdef bint own_gil  # no other rank is a thread of this process
-    cdef pc_slots *slots
+    cdef pc_slots *slots  # if they hold all the ranks; otherwise the executor may have some
     cdef pc_executor executor
     cdef pc_block *blocks  # two for each rank
     cdef pc_arena headers, fused, fields, messages
@@ -119,10 +119,17 @@ cdef class Engine:
         self.segment = <char *>memory
         self.fifos = pc_fifos_open(self.segment, local_ranks[self.rank], count, &local_ranks[0], self.size)
         self.route(self.fifos, local_peers)
-        if with_slots:
-            self.slots = pc_slots_open(self.segment + pc_fifos_size(count), self.rank, count)
-            if not self.slots:
-                raise MemoryError
+        if not with_slots:
+            return
+        cdef int[::1] members = np.array(local_peers, np.intc)
+        cdef pc_slots *slots = pc_slots_open(self.segment + pc_fifos_size(count), local_ranks[self.rank], count,
+                                             &members[0])
+        if not slots:
+            raise MemoryError
+        if count == self.size:
+            self.slots = slots
+        else:
+            self.executor.team = slots
 
     def attach_tcp(self, bint between_hosts):
         self.waiter.between_hosts = between_hosts
@@ -363,6 +370,9 @@ cdef class Engine:
         if self.slots:
             pc_slots_close(self.slots)
             self.slots = NULL
+        if self.executor.team:
+            pc_slots_close(self.executor.team)
+            self.executor.team = NULL
         if self.segment:
             munmap(self.segment, self.segment_size)
         if self.mpi is None or not self.mpi.handle.has_abandoned:

@@ -179,19 +179,23 @@ cdef extern from "transports/transport.h" nogil:
     flag pc_message_is_mismatched(const pc_message *m)
 
 cdef extern from "engine/executor.h" nogil:
+    ctypedef struct pc_slots
     ctypedef struct pc_plan:
         const int *code
         int length, blocks, most_steps, most_spans
         size_t slice
+        int owners, team_root
     ctypedef struct pc_arena:
         char *data
     void *pc_arena_reserve(pc_arena *arena, size_t size)
     ctypedef struct pc_executor:
         pc_transport **transports
+        pc_slots *team
         pc_arena tables, scratch, staging
         int (*exchange_compressed)(void *context, pc_message *messages, int count) noexcept nogil
         void *context
-    int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count)
+    int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count, int awaited)
+    int pc_abandon(pc_transport **transports, pc_message *messages, int count)
     int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task)
 
 cdef extern from "messages/matcher.h" nogil:
@@ -228,11 +232,10 @@ cdef extern from "transports/fifos.h" nogil:
 
 cdef extern from "shm/collectives.h" nogil:
     size_t PC_MOST_SLOT_RANKS
-    ctypedef struct pc_slots
     size_t pc_slots_size(int size)
     void pc_slots_close(pc_slots *slots)
     flag pc_slots_has_aborted(pc_slots *slots)
-    pc_slots *pc_slots_open(char *memory, int rank, int size)
+    pc_slots *pc_slots_open(char *memory, int rank, int size, const int *members)
     int pc_shm_collective(pc_slots *slots, pc_waiter *w, const pc_task *task)
 
 cdef extern from "shm/windows.h" nogil:

@@ -118,13 +118,41 @@ cdef object unpack(Engine e, PackedValue packed):
 
 
 cdef list exchange_values(Engine e, list sends, list sources):
+    """A body follows its header at once, and does not wait for the peer's, so the exchange crosses a link once."""
     cdef PackedValue packed
+    cdef Batch batch
     cdef list received = [PackedValue.__new__(PackedValue) for _ in sources]
-    moves = [(peer, True, packed) for peer, packed in sends]
-    moves += [(peer, False, packed) for peer, packed in zip(sources, received)]
-    transfer(e, [(peer, sending, bytes_at(&packed.header, sizeof(ValueHeader))) for peer, sending, packed in moves])
-    for packed in received:
-        packed.body = recv_buffer_for(&packed.header, None)
-    transfer_compressible(
-        e, [(peer, sending, packed.body) for peer, sending, packed in moves if packed.header.has_body])
+    cdef list incoming = list(zip(sources, received))
+    cdef bint compresses = e.call.compress == PC_LZ4
+    memory = sends, received
+    start_batch(e, &batch, 2 * (len(sends) + len(sources)))
+    for sending, moves in ((True, sends), (False, incoming)):
+        for peer, packed in moves:
+            add_to_batch(e, &batch, peer, sending, &packed.header, sizeof(ValueHeader))
+    try:
+        await_batch(e, &batch, len(sends), memory)
+        if not compresses:
+            add_bodies(e, &batch, sends, True)
+        await_batch(e, &batch, len(sources), memory)
+        for packed in received:
+            packed.body = recv_buffer_for(&packed.header, None)
+        if not compresses:
+            add_bodies(e, &batch, incoming, False)
+        await_batch(e, &batch, batch.count, memory)
+    except BaseException:
+        if batch.count:
+            pc_abandon(e.executor.transports, batch.messages, batch.count)
+            abandoned.append(memory)
+        raise
+    if compresses:
+        transfer_compressible(e, [(peer, sending, packed.body) for sending, moves in ((True, sends), (False, incoming))
+                                  for peer, packed in moves if packed.header.has_body])
     return received
+
+
+cdef int add_bodies(Engine e, Batch *batch, list moves, bint sending) except -1:
+    cdef PackedValue packed
+    for peer, packed in moves:
+        if packed.header.has_body:
+            add_to_batch(e, batch, peer, sending, data_of(packed.body), size_of(packed.body))
+    return 0

@@ -19,10 +19,11 @@ cdef class Plan:
     cdef const int[::1] code
     cdef const char *algorithm
 
-    def __cinit__(self, code, int blocks, int most_steps, int most_spans, size_t slice, str algorithm not None):
+    def __cinit__(self, code, int blocks, int most_steps, int most_spans, size_t slice, str algorithm not None,
+                  int owners, int team_root):
         self.algorithm = algorithm_name(algorithm)
         self.code = np.array([*code, 0], np.intc)
-        self.plan = pc_plan(&self.code[0], len(code), blocks, most_steps, most_spans, slice)
+        self.plan = pc_plan(&self.code[0], len(code), blocks, most_steps, most_spans, slice, owners, team_root)
 
 
 cdef inline int block_count(Engine e, int collective) noexcept:
@@ -48,7 +49,8 @@ cdef Plan plan_for(Engine e, const pc_task *task, int algorithm):
 
 
 cdef int raise_task_failure(Engine e, memory) except -1:
-    if e.mpi is not None and e.mpi.handle.has_abandoned or e.slots and pc_slots_has_aborted(e.slots):
+    cdef pc_slots *slots = e.slots if e.slots else e.executor.team
+    if e.mpi is not None and e.mpi.handle.has_abandoned or slots and pc_slots_has_aborted(slots):
         abandoned.append(memory)
     return e.raise_fault()
 
@@ -205,19 +207,45 @@ cdef inline void prepare_message(pc_message *m, iovec *spans, int peer, int chan
     pc_message_start(m, peer, channel, sending, history_hash, spans, 2)
 
 
+cdef struct Batch:
+    pc_message *messages  # those that have been added, and not yet awaited
+    int count
+    iovec *spans  # for the next to be added
+
+
+cdef int start_batch(Engine e, Batch *batch, size_t room) except -1:
+    batch.messages = <pc_message *>reserve(&e.messages, room * (sizeof(pc_message) + 2 * sizeof(iovec)))
+    batch.count, batch.spans = 0, <iovec *>(batch.messages + room)
+    return 0
+
+
+cdef int add_to_batch(Engine e, Batch *batch, int peer, bint sending, const void *data, size_t size) except -1:
+    assert 0 <= peer < e.size and peer != e.rank
+    prepare_message(batch.messages + batch.count, batch.spans, peer, PC_COLLECTIVE_CHANNEL, sending,
+                    e.waiter.history_hash, data, size)
+    batch.count += 1
+    batch.spans += 2
+    return 0
+
+
+cdef int await_batch(Engine e, Batch *batch, int awaited, memory) except -1:
+    """Moves all of its messages until the first `awaited` are done, and takes those out."""
+    cdef int status
+    with nogil:
+        status = pc_exchange(e.executor.transports, &e.waiter, batch.messages, batch.count, awaited)
+    batch.messages += awaited
+    batch.count = 0 if status else batch.count - awaited
+    return raise_task_failure(e, memory) if status else 0
+
+
 cdef int transfer(Engine e, list parts) except -1:
     """Sends or receives one message for each (peer, sending, contiguous array), all at once."""
-    cdef int i, peer, status, count = len(parts)
-    cdef pc_message *messages = <pc_message *>reserve(
-        &e.messages, count * (sizeof(pc_message) + 2 * sizeof(iovec)))
-    cdef iovec *spans = <iovec *>(messages + count)
-    for i, (peer, sending, data) in enumerate(parts):
-        assert 0 <= peer < e.size and peer != e.rank and type(data) is ndarray
-        prepare_message(messages + i, spans + 2 * i, peer, PC_COLLECTIVE_CHANNEL, sending, e.waiter.history_hash,
-                        data_of(data), size_of(data))
-    with nogil:
-        status = pc_exchange(e.executor.transports, &e.waiter, messages, count)
-    return raise_task_failure(e, parts) if status else 0
+    cdef Batch batch
+    start_batch(e, &batch, len(parts))
+    for peer, sending, data in parts:
+        assert type(data) is ndarray
+        add_to_batch(e, &batch, peer, sending, data_of(data), size_of(data))
+    return await_batch(e, &batch, batch.count, parts)
 
 
 cdef int transfer_compressible(Engine e, list parts) except -1:

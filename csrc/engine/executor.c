@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/copying.h"
+#include "engine/team.h"
 
 enum { MOST_POLLED = 64, BULK_BYTES = 128 << 10 };
 #define DIAGNOSIS_SECONDS 3 /* for the control plane to find why a connection broke */
@@ -45,22 +46,24 @@ static int sleep_on(pc_transport **transports, pc_waiter *w, const pc_message *m
     return pc_sleep(w, peers, peer_count, fds, fd_count);
 }
 
-static int give_up(pc_transport **transports, pc_message *messages, int count) {
+int pc_abandon(pc_transport **transports, pc_message *messages, int count) {
     for (pc_message *m = messages; m < messages + count; m++)
         if (m->moved < m->total && transports[m->peer]->abandon) transports[m->peer]->abandon(transports[m->peer], m);
     return -1;
 }
 
-int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count) {
+int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count, int awaited) {
     bool sleeps_early = false;
-    for (pc_message *m = messages; m < messages + count; m++) {
+    int pending = 0;
+    for (pc_message *m = messages; m < messages + awaited; m++) {
+        pending += m->moved < m->total;
         pc_member *member = &w->monitor->members[m->peer];
         if (!member->uncounted) pc_count_bytes(m->sending ? &w->bytes_sent : &w->bytes_received, m->total);
         if (m->channel == PC_COLLECTIVE_CHANNEL) atomic_store_explicit(&member->exchanged, true, memory_order_relaxed);
         if (transports[m->peer]->descriptor)
             sleeps_early |= w->in_background || (w->between_hosts && m->total >= BULK_BYTES);
     }
-    for (int pending = count; pending;) {
+    while (pending) {
         bool progress = false;
         for (pc_message *m = messages; m < messages + count; m++) {
             size_t before = m->moved;
@@ -68,15 +71,15 @@ int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, i
             transports[m->peer]->move(transports[m->peer], m);
             if (m->moved == before) continue;
             progress = true;
-            pending -= m->moved == m->total;
+            pending -= m->moved == m->total && m < messages + awaited;
             if (pc_message_is_mismatched(m)) {
                 pc_monitor_mismatch(w->monitor, m->peer);
-                return give_up(transports, messages, count);
+                return pc_abandon(transports, messages, count);
             }
         }
         if (progress) pc_wait_end(w);
         else if (!(sleeps_early ? pc_spin_briefly(w) : pc_spin(w)) && sleep_on(transports, w, messages, count))
-            return give_up(transports, messages, count);
+            return pc_abandon(transports, messages, count);
     }
     return 0;
 }
@@ -138,7 +141,7 @@ static int run_round(execution *run, const step *first, int steps) {
     }
     pc_executor *executor = run->executor;
     if (executor->exchange_compressed ? executor->exchange_compressed(executor->context, run->messages, count)
-                         : pc_exchange(executor->transports, run->waiter, run->messages, count))
+                         : pc_exchange(executor->transports, run->waiter, run->messages, count, count))
         return -1;
 
     s = first;
@@ -167,16 +170,25 @@ static void divide(const pc_block *whole, pc_block *blocks, int count) {
     }
 }
 
+static pc_block slice_of(const pc_block *block, size_t start, size_t most) {
+    size_t at = pc_min(start, block->size);
+    return (pc_block){block->in ? block->in + at : NULL, block->out ? block->out + at : NULL,
+                      pc_min(block->size - at, most), block->offset + at};
+}
+
 /* The schedule runs once for each slice of the blocks, so that the memory it needs is bounded and
  * stays in cache, and the kernel's socket buffers carry one pass while the next is reduced. */
 int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task) {
     size_t count = (size_t)plan->blocks, longest = 0, scratch_size = 0;
+    pc_team team = {plan->owners ? executor->team : NULL, plan->owners, NULL};
+    size_t shares = team.slots ? (size_t)team.slots->size : 0;
     pc_block *blocks = pc_arena_reserve(
-        &executor->tables, count * (sizeof(pc_block) + sizeof(slice)) +
+        &executor->tables, (count + shares) * sizeof(pc_block) + count * sizeof(slice) +
                         (size_t)plan->most_steps * sizeof(pc_message) +
                         (size_t)plan->most_spans * sizeof(struct iovec));
     if (!blocks) return out_of_memory(w);
-    execution run = {executor, w, task, (slice *)(blocks + count), NULL, NULL, true};
+    team.shares = blocks + count;
+    execution run = {executor, w, task, (slice *)(team.shares + shares), NULL, NULL, true};
     run.messages = (pc_message *)(run.slices + count);
     run.spans = (struct iovec *)(run.messages + plan->most_steps);
     if (!pc_has_block_per_rank(task->collective)) divide(task->blocks, blocks, plan->blocks);
@@ -191,11 +203,12 @@ int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const p
     for (size_t start = 0; run.first_pass || start < longest; start += plan->slice, run.first_pass = false) {
         char *scratch = executor->scratch.data;
         for (size_t b = 0; b < count; b++) {
-            const pc_block *block = &blocks[b];
-            size_t at = pc_min(start, block->size), size = pc_min(block->size - at, plan->slice);
-            run.slices[b] = (slice){block->in ? block->in + at : NULL,
-                                  block->out ? block->out + at : scratch, size, block->offset + at};
-            if (!block->out) scratch += size;
+            pc_block whole = slice_of(&blocks[b], start, plan->slice);
+            pc_block own = team.slots ? pc_team_share(&team, &whole) : whole;
+            char *result = own.out ? own.out : scratch;
+            if (!own.out) scratch += own.size;
+            if (team.slots && pc_team_reduce(&team, w, task->fields, &whole, result)) return -1;
+            run.slices[b] = (slice){team.slots ? result : own.in, result, own.size, own.offset};
         }
         for (const int *code = plan->code; code < plan->code + plan->length;) {
             int steps = *code++;
@@ -208,6 +221,9 @@ int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const p
             const slice *part = &run.slices[b];
             if (blocks[b].out && part->size && part->value != part->result)
                 pc_copy(part->result, part->value, part->size);
+            if (!team.slots || (task->collective == PC_REDUCE && plan->team_root < 0)) continue;
+            pc_block whole = slice_of(&blocks[b], start, plan->slice);
+            if (pc_team_gather(&team, w, plan->team_root, &whole, part->result)) return -1;
         }
     }
     return 0;

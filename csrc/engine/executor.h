@@ -2,6 +2,7 @@
 #pragma once
 #include "kernels/task.h"
 #include "control/wait.h"
+#include "shm/slots.h"
 #include "transports/transport.h"
 
 /* A schedule, encoded as integers. For each round, its number of steps; for each step, its action, peer,
@@ -11,6 +12,8 @@ typedef struct {
     int length, blocks;
     int most_steps, most_spans; /* in any one round, counting a span for each header */
     size_t slice;               /* the most bytes of a block that one pass moves */
+    int owners;                 /* 0, or as in team.h; the rounds then move only this rank's share of a slice */
+    int team_root;              /* with `owners`: the rank in this team that is a reduce's root, or -1 */
 } pc_plan;
 
 /* A buffer that is reused from call to call. */
@@ -24,6 +27,7 @@ void *pc_arena_reserve(pc_arena *arena, size_t size);
 
 typedef struct {
     pc_transport **transports; /* by peer */
+    pc_slots *team;            /* of this host's ranks, if it has several and there are other hosts */
     pc_arena tables, scratch, staging;
     /* If set, it is called instead of pc_exchange, to compress what is sent. */
     int (*exchange_compressed)(void *context, pc_message *messages, int count);
@@ -35,7 +39,12 @@ typedef struct {
 void pc_report_broken(pc_monitor *monitor, pc_transport *transport, const pc_message *m, uint64_t call,
                       double since);
 
-/* The first moves all the messages at once, and the second runs a schedule. They return 0, or -1 when
- * the monitor has failed or the wait was interrupted. */
-int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count);
+/* These two return 0, or -1 when the monitor has failed or the wait was interrupted.
+ *
+ * The first moves all the messages at once, until the first `awaited` are done. The others must then be passed to
+ * it again, or to pc_abandon. The second runs a schedule. */
+int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, int count, int awaited);
 int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const pc_task *task);
+
+/* Gives up on the messages that are under way. Returns -1. */
+int pc_abandon(pc_transport **transports, pc_message *messages, int count);

@@ -7,9 +7,9 @@
 
 enum { OVERSUBSCRIBED_SPINS = 150, SAME_CORE_SPINS = 40 };
 
-pc_slots *pc_slots_open(char *memory, int rank, int size) {
-    size_t known = (size_t)size * sizeof(uint64_t);
-    pc_slots *slots = aligned_alloc(64, pc_round_up(sizeof *slots + known, 64));
+pc_slots *pc_slots_open(char *memory, int rank, int size, const int *members) {
+    size_t known = (size_t)size * sizeof(uint64_t), listed = (size_t)size * sizeof *members;
+    pc_slots *slots = aligned_alloc(64, pc_round_up(sizeof *slots + known + listed, 64));
     if (!slots) return NULL;
     memset(slots, 0, sizeof *slots + known);
     slots->guard_page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -20,6 +20,7 @@ pc_slots *pc_slots_open(char *memory, int rank, int size) {
     slots->ranks = (pc_rank_slots *)memory;
     slots->rank = rank;
     slots->size = size;
+    slots->members = memcpy(slots->known_finished + size, members, listed);
     return slots;
 }
 
@@ -30,7 +31,7 @@ void pc_slots_close(pc_slots *slots) {
 
 static int sleep_on(pc_slots *slots, pc_waiter *w, int rank) {
     w->doorbell = &slots->ranks[rank].doorbell;
-    return pc_sleep(w, &rank, 1, NULL, 0);
+    return pc_sleep(w, &slots->members[rank], 1, NULL, 0);
 }
 
 int pc_slots_wait_for_finish(pc_slots *slots, pc_waiter *w, uint64_t step, int rank) {

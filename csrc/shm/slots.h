@@ -38,6 +38,7 @@ typedef struct {
 typedef struct {
     pc_rank_slots *ranks; /* in shared memory */
     int rank, size;
+    const int *members; /* their ranks in the communicator, which may have more on other hosts */
     uint64_t finished;
     bool cross_memory_denied;
     bool nontemporal_out; /* this call's result is too large for the cache */
@@ -49,7 +50,7 @@ typedef struct {
 
 static inline size_t pc_slots_size(int size) { return (size_t)size * sizeof(pc_rank_slots); }
 static inline bool pc_slots_has_aborted(pc_slots *slots) { return slots->ranks[slots->rank].aborted; }
-pc_slots *pc_slots_open(char *memory, int rank, int size); /* `memory` starts as zeros */
+pc_slots *pc_slots_open(char *memory, int rank, int size, const int *members); /* `memory` starts as zeros */
 void pc_slots_close(pc_slots *slots);
 
 /* These wait until `rank` has finished `step`, or published in it. The first returns 0, or -1 on failure;
@@ -94,7 +95,7 @@ static inline const char *pc_slots_read(pc_slots *slots, pc_waiter *w, uint64_t 
     uint64_t sequence = atomic_load_explicit(&slot->sequence, memory_order_acquire);
     if (sequence / PC_SLOTS != step + 1 && !(sequence = pc_slots_wait_for_publish(slots, w, step, rank))) return NULL;
     if (slot->history_hash != w->history_hash) {
-        pc_monitor_mismatch(w->monitor, rank);
+        pc_monitor_mismatch(w->monitor, slots->members[rank]);
         return NULL;
     }
     slots->known_finished[rank] = pc_max(slots->known_finished[rank], step - sequence % PC_SLOTS);

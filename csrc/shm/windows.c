@@ -67,7 +67,7 @@ static const locations *locations_of(pc_slots *slots, uint64_t step, int rank) {
 /* Reduces the bytes from `start` to `end` of all ranks' inputs, and writes them to the outputs. */
 static int reduce_range(pc_slots *slots, pc_waiter *w, const pc_task *task, uint64_t step, size_t start, size_t end) {
     const locations *ours = locations_of(slots, step, slots->rank);
-    char *inputs = (char *)task->blocks->in - ours->in.offset;
+    char *inputs = (char *)task->blocks->in - ours->in.offset - task->blocks->offset;
     char *result;
     if (task->collective == PC_REDUCE_SCATTER) result = task->blocks[slots->rank].out;
     else if (task->collective == PC_REDUCE) result = inputs + locations_of(slots, step, task->root)->out.offset + start;
@@ -89,11 +89,12 @@ static int reduce_range(pc_slots *slots, pc_waiter *w, const pc_task *task, uint
     return 0;
 }
 
-static int publish_and_reduce(pc_slots *slots, pc_waiter *w, const pc_task *task) {
+/* Tells the others where `block` is. Returns 0 if the task can use every rank's where it lies. */
+static int exchange_locations(pc_slots *slots, pc_waiter *w, const pc_task *task, const pc_block *block) {
     uint64_t step = slots->finished;
     locations *ours = (locations *)pc_slots_claim(slots, w, step, sizeof *ours);
     if (!ours) return -1;
-    *ours = (locations){locate(task->blocks->in), locate(task->blocks->out)};
+    *ours = (locations){locate(block->in), locate(block->out)};
     pc_slots_publish(slots, w, step, sizeof *ours);
     bool usable = ours->in.window != 0;
     for (int rank = 0; rank < slots->size; rank++) {
@@ -103,10 +104,15 @@ static int publish_and_reduce(pc_slots *slots, pc_waiter *w, const pc_task *task
         if (task->collective == PC_ALLREDUCE) usable &= ours->out.window && theirs->out.window == ours->out.window;
         if (task->collective == PC_REDUCE && rank == task->root) usable &= theirs->out.window == ours->in.window;
     }
-    if (!usable) {
-        pc_slots_finish(slots, step);
-        return PC_DECLINED;
-    }
+    if (usable) return 0;
+    pc_slots_finish(slots, step);
+    return PC_DECLINED;
+}
+
+static int publish_and_reduce(pc_slots *slots, pc_waiter *w, const pc_task *task) {
+    uint64_t step = slots->finished;
+    int status = exchange_locations(slots, w, task, task->blocks);
+    if (status) return status;
 
     const pc_block *own = &task->blocks[task->collective == PC_REDUCE_SCATTER ? slots->rank : 0];
     size_t start = own->offset, end = start + own->size, others = (size_t)slots->size - 1;
@@ -121,6 +127,29 @@ static int publish_and_reduce(pc_slots *slots, pc_waiter *w, const pc_task *task
     pc_count_bytes(&w->bytes_received, moved);
     pc_slots_finish(slots, step);
     return pc_slots_confirm(slots, w, true);
+}
+
+static int publish_and_gather(pc_slots *slots, pc_waiter *w, const pc_task *task) {
+    uint64_t step = slots->finished;
+    const pc_block *own = &task->blocks[slots->rank];
+    int status = exchange_locations(slots, w, task, own);
+    if (status) return status;
+    const char *window = own->in - locations_of(slots, step, slots->rank)->in.offset;
+    for (int distance = 1; distance < slots->size; distance++) {
+        int rank = (slots->rank + distance) % slots->size;
+        const pc_block *block = &task->blocks[rank];
+        if (block->size) pc_copy(block->out, window + locations_of(slots, step, rank)->in.offset, block->size);
+        pc_count_bytes(&w->bytes_received, block->size);
+    }
+    pc_count_bytes(&w->bytes_sent, own->size);
+    pc_slots_finish(slots, step);
+    return pc_slots_confirm(slots, w, true);
+}
+
+int pc_shm_allgather_windows(pc_slots *slots, pc_waiter *w, const pc_task *task) {
+    int status = publish_and_gather(slots, w, task);
+    if (status < 0) atomic_store(&slots->ranks[slots->rank].aborted, true);
+    return status;
 }
 
 /* A rank that was stopped may wake, and write its share, long after the others have moved on. So `out`

@@ -23,3 +23,6 @@ void pc_window_remove(pc_window *window);
 /* An allreduce, reduce or reduce_scatter. Returns as pc_shm_collective does; or PC_DECLINED on every rank,
  * unless all inputs are in one window, and so are the outputs that other ranks would have to write. */
 int pc_shm_reduce_windows(pc_slots *slots, pc_waiter *w, const pc_task *task);
+
+/* The same for an allgather in place, in which each rank reads the others' blocks where they lie. */
+int pc_shm_allgather_windows(pc_slots *slots, pc_waiter *w, const pc_task *task);

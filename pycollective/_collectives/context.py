@@ -91,9 +91,18 @@ class Context:
             return self.engine.size
         return self.engine.rank if call.exclusive else self.engine.rank + 1
 
-    def needs_schedule(self, call: Call) -> bool:
-        """Must keys and indices go by a schedule, rather than straight to their owners?"""
-        return call.forced or call.collective == "scan" or self.leaders_only
+    def needs_schedule(self, call: Call, short: bool = False) -> bool:
+        """Should keys and indices go by a schedule, rather than straight to their owners? All ranks
+        must agree on `short`, which says that the network's latency costs more than the merging."""
+        if call.forced or call.collective == "scan" or self.leaders_only:
+            return True
+        selector = self.selector
+        return (
+            short
+            and call.collective == "allreduce"
+            and selector.transport == "network"
+            and selector.teams_for(in_order=True) == selector.teams
+        )
 
     def collector(self, call: Call) -> int | None:
         """Returns the rank that gets the result, or None if all do."""

@@ -3,6 +3,7 @@
 - a few numbers on every rank are sent in the headers themselves;
 - arrays under the same keys on every rank are reduced as a tuple is;
 - objects that may share parts, which a result could keep, go along a schedule, all together;
+- so does a short dict of numbers between hosts, since a schedule crosses between them least often;
 - anything else goes by a DictPlan, which is cached, so that the same keys are not sent again.
 """
 
@@ -24,6 +25,7 @@ from pycollective._values import _aliases, _columns, _keys, attributes, devices,
 from pycollective._values.dicts import DICTS, Dict
 
 FEW_KEYS = 32
+SHORT_KEYS = 1024
 KEPT_PLANS = 8
 KEPT_KEYS = 1 << 22  # over all ranks and plans; the latest plan is kept whatever its size
 KEPT_UNUSED_KEYS = 1 << 19  # in plans that have served only once, beside the latest two
@@ -159,12 +161,13 @@ def _reduce(context: Context, call: Call, own: _Input, op: Op, again: bool = Fal
     else:
         if digest:
             items = whole.ready({key: context.clone(one) for key, one in items.items()}, call.op)
-        if context.needs_schedule(call) or (engine.size > 2 and any(together)):
+        present = set(itertools.compress(types, counts))
+        short = max(counts) <= SHORT_KEYS and not present & {None, "array"}
+        if context.needs_schedule(call, short) or (engine.size > 2 and any(together)):
             scatters = call.collective == "reduce_scatter"
             shares = DICTS.split(items, engine.size, None) if scatters else [items.copy()]
             result = whole.run(context, call, dict(enumerate(shares)), op)
         else:
-            present = set(itertools.compress(types, counts))
             in_order = call.op in ORDERED_OPS or len(present) > 1 or None in present
             teams = context.selector.teams_for(in_order)
             common = set.intersection(*map(set, all_known))

@@ -137,6 +137,7 @@ def _run_lossy(context: Context, call: Call, values: Array, starts: list[int], o
     lossy.Reduction(
         context.engine,
         () if call.collective == "scan" or call.forced else context.selector.teams,
+        context.selector.window(context.engine.size),
         call.collective,
         str(call.compress),
         mean=call.op == "mean",

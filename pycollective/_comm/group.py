@@ -69,7 +69,11 @@ class Group:
         self.submit_queue = SubmitQueue(self.engine)
         self._nccl = Nccl(self.engine, job.settings.timeout)
         teams = processes if self._leaders_only else hosts if by_host else []
-        selector = Selector(rank, size, "shm", teams if 1 < len(teams) < size else [])
+        teams = teams if 1 < len(teams) < size else []
+        teams_have_slots = (
+            bool(teams) and not self._leaders_only and max(map(len, teams)) <= MOST_SLOT_RANKS
+        )
+        selector = Selector(rank, size, "shm", teams, teams_have_slots, job.link)
         self.context = Context(self.engine, selector, self._leaders_only, self._nccl)
         self._callbacks = CoreCallbacks(self.context, job, members, self.submit_queue)
         self.engine.callbacks = self._callbacks
@@ -83,10 +87,10 @@ class Group:
             if engine.greet():
                 break
         if len(self.sharing) > 1:
-            with self.shared_memory(
-                self.identity, segment_size(len(self.sharing), self.has_slots)
-            ) as fd:
-                engine.attach_segment(fd, self.sharing, self.has_slots)
+            with_slots = self.has_slots or self.context.selector.teams_have_slots
+            size = segment_size(len(self.sharing), with_slots)
+            with self.shared_memory(self.identity, size) as fd:
+                engine.attach_segment(fd, self.sharing, with_slots)
         transport = "shm" if not self.spans_network else "tcp" if mpi_comm is None else "mpi"
         if mpi_comm is not None:
             self._attach_mpi(mpi_comm)
@@ -98,7 +102,7 @@ class Group:
         self.transport = (
             f"shm+{transport}" if self.spans_network and self._shares_anywhere else transport
         )
-        slowest = "network" if transport == "tcp" and between_hosts else transport
+        slowest = "network" if between_hosts else transport
         self.context.selector = self.context.selector._replace(transport=slowest)
 
     def shared_memory(

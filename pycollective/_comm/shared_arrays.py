@@ -50,12 +50,13 @@ def check(group: Group, shape: Any, dtype: DTypeLike) -> SharedArraySpec:
 def allocate(group: Group, spec: SharedArraySpec) -> NDArray[Any]:
     engine = group.engine
     engine.synchronize()
-    if not group.has_slots or spec.size < WINDOW_BYTES:  # sharing would gain nothing
-        return np.empty(spec.shape, spec.dtype)
+    if spec.size < WINDOW_BYTES or not (group.has_slots or group.context.selector.teams_have_slots):
+        return np.empty(spec.shape, spec.dtype)  # sharing would gain nothing
     group.children += 1
     identity = derive_identity(group.identity, group.children, "empty")
     stride = -(-spec.size // PAGE_BYTES) * PAGE_BYTES
-    with group.shared_memory(identity, stride * engine.size, "timeout") as fd:
-        window = Window(fd, identity, stride * engine.size)
+    ranks, start = len(group.sharing), stride * group.sharing.index(engine.rank)
+    with group.shared_memory(identity, stride * ranks, "timeout") as fd:
+        window = Window(fd, identity, stride * ranks)
     engine.synchronize()
-    return window.part(stride * engine.rank, spec.size).view(spec.dtype).reshape(spec.shape)
+    return window.part(start, spec.size).view(spec.dtype).reshape(spec.shape)

@@ -104,6 +104,8 @@ class Plan:
         most_spans: int,
         slice: int,
         algorithm: str,
+        owners: int,
+        team_root: int,
     ) -> None: ...
 
 @final

@@ -23,8 +23,10 @@ def compile_schedule(schedule: Schedule) -> Plan:
         schedule.blocks,
         max(map(len, rounds), default=0),
         max((sum(1 + len(step.blocks) for step in steps) for steps in rounds), default=0),
-        slice_bytes(schedule.blocks),
+        schedule.slice or slice_bytes(schedule.blocks),
         schedule.algorithm,
+        schedule.owners,
+        schedule.team_root,
     )
 
 

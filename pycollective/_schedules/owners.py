@@ -7,6 +7,7 @@ work, and the owner gets one part from each team, in the teams' order.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from pycollective._core import Engine
@@ -22,12 +23,23 @@ def _proxy(team: Sequence[int], owner: int) -> int:
     return owner if owner in team else team[owner % len(team)]
 
 
+def _owners_by_proxy(engine: Engine, teams: Teams) -> dict[int, list[int]]:
+    """Lists the owners that each member of this rank's team stands for."""
+    team = next(team for team in teams if engine.rank in team)
+    served: dict[int, list[int]] = {member: [] for member in team}
+    for owner in range(engine.size):
+        served[_proxy(team, owner)].append(owner)
+    return served
+
+
 def _swap(engine: Engine, sends: dict[int, Any], sources: Sequence[int]) -> list[Any]:
     """Returns a value from each source. What this rank sends itself is not copied."""
     rank = engine.rank
     order = sorted(sends.keys() - {rank}, key=lambda peer: (peer - rank) % engine.size)
     others = [source for source in sources if source != rank]
-    packed = engine.exchange([(peer, engine.pack(sends[peer])) for peer in order], others)
+    distinct = {id(sends[peer]): sends[peer] for peer in order}
+    outgoing = {key: engine.pack(value) for key, value in distinct.items()}
+    packed = engine.exchange([(peer, outgoing[id(sends[peer])]) for peer in order], others)
     received = dict(zip(others, map(engine.unpack, packed), strict=True))
     return [sends[rank] if source == rank else received[source] for source in sources]
 
@@ -37,12 +49,21 @@ def send_to_owners(engine: Engine, teams: Teams, shares: Sequence[Any], merge: M
     which `merge` has made."""
     if not teams:
         return executor.alltoall(engine, shares)
-    rank = engine.rank
-    team = next(team for team in teams if rank in team)
-    served: dict[int, list[int]] = {member: [] for member in team}
-    for owner in range(engine.size):
-        served[_proxy(team, owner)].append(owner)
-    bundles = {member: Bundle(shares[owner] for owner in served[member]) for member in team}
-    by_owner = zip(served[rank], zip(*_swap(engine, bundles, team), strict=True), strict=True)
-    merged = {owner: merge(owner, list(parts)) for owner, parts in by_owner}
+    rank, served = engine.rank, _owners_by_proxy(engine, teams)
+    bundles = {proxy: Bundle(shares[owner] for owner in owners) for proxy, owners in served.items()}
+    parts = zip(*_swap(engine, bundles, list(served)), strict=True)
+    merged = {
+        owner: merge(owner, list(own)) for owner, own in zip(served[rank], parts, strict=True)
+    }
     return _swap(engine, merged, [_proxy(other, rank) for other in teams])
+
+
+def gather_from_owners(engine: Engine, teams: Teams, share: Any) -> list[Any]:
+    """Returns every rank's share, which come back the way that `send_to_owners` went."""
+    if not teams:
+        return executor.alltoall(engine, [share] * engine.size)
+    rank, served = engine.rank, _owners_by_proxy(engine, teams)
+    held = _swap(engine, {_proxy(team, rank): share for team in teams}, served[rank])
+    bundles = _swap(engine, dict.fromkeys(served, Bundle(held)), list(served))
+    shares = dict(zip(chain(*served.values()), chain(*bundles), strict=True))
+    return [shares[owner] for owner in range(engine.size)]

@@ -29,6 +29,9 @@ class Schedule(NamedTuple):
     blocks: int
     rounds: Rounds
     algorithm: str = ""  # its name, for a trace, once it has been chosen
+    slice: int = 0  # the bytes of each block that one pass moves, if not those of `slice_bytes`
+    owners: int = 0  # as in csrc/engine/team.h; the rounds then move only this rank's share
+    team_root: int = -1  # with `owners`: the root's place in this rank's team, if it is there
 
 
 class Cost(NamedTuple):

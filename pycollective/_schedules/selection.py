@@ -31,6 +31,9 @@ NAMES = (*BUILT_IN_ALGORITHMS, *TABLE)  # by code
 
 
 CONGESTING_BYTES = 256 << 10  # for each rank
+SHARED_BYTES = 256 << 10  # from which several ranks of a host each take a share across
+LONG_PASS_BYTES = 256 << 20  # of all blocks in one pass over a long link
+LONG_ROUND_TRIP = 2e-3  # seconds; anything less is within one data centre
 
 
 class Prices(NamedTuple):
@@ -57,13 +60,35 @@ class Prices(NamedTuple):
 
 
 # From bench/selection.py. They are fixed, since timing at start-up would change a result's bits
-# from run to run. "tcp" is loopback, and "network" TCP between hosts.
+# from run to run. "tcp" is loopback, and "network" anything between hosts.
 PRICES = {
     "shm": Prices(6.2e-7, 2.6e-10, 1.9e-11),
     "mpi": Prices(1.1e-6, 1.5e-10, 1.9e-11),
     "tcp": Prices(9.7e-6, 4.3e-10, 1.9e-11),
     "network": Prices(8.4e-6, 8.4e-9, 2.3e-11, 1.4),
 }
+
+
+class Link(NamedTuple):
+    """The network between hosts. All ranks hold the same."""
+
+    gigabits: float = 1  # a second. This and the next are settings, since they choose algorithms
+    latency: float = 0  # seconds, one way
+    round_trip: float = 0  # the longest that was measured. It only sets how much is in flight
+
+    @property
+    def prices(self) -> Prices:
+        """However fast the wire is, a byte costs what TCP costs on loopback."""
+        measured = PRICES["network"]
+        beta = max(measured.beta / self.gigabits, PRICES["tcp"].beta)
+        return measured._replace(alpha=measured.alpha + self.latency, beta=beta)
+
+    @property
+    def window(self) -> int:
+        """The bytes of a round that make its wait for the link a small part of its time."""
+        round_trip = max(self.round_trip, 2 * self.latency)
+        seconds = 8 * round_trip if round_trip >= LONG_ROUND_TRIP else 0
+        return int(seconds / self.prices.beta)
 
 
 def algorithms(collective: str) -> tuple[str, ...]:
@@ -107,11 +132,10 @@ def candidates(collective: str, in_order: bool) -> dict[str, Algorithm]:
 
 
 def cheapest(
-    transport: str, collective: str, ranks: int, nbytes: int, in_order: bool = False
+    prices: Prices, collective: str, ranks: int, nbytes: int, in_order: bool = False
 ) -> tuple[str, float]:
     """Returns the best algorithm's name, and its predicted seconds for `nbytes` in all."""
     usable = candidates(collective, in_order)
-    prices = PRICES[transport]
     if collective in ("gather", "scatter"):  # the root's link is the limit, and never idles
         prices = prices._replace(congestion=1)
     seconds = {name: prices.of(one, ranks, nbytes) for name, one in usable.items()}
@@ -125,6 +149,8 @@ class Selector(NamedTuple):
     size: int
     transport: str  # the slowest kind in use
     teams: two_level.Teams = ()  # none unless there are two levels
+    teams_have_slots: bool = False  # so that they can run the shared-memory collectives
+    link: Link = Link()
 
     def teams_for(self, in_order: bool) -> two_level.Teams:
         """The teams, unless operands must meet in rank order and some team is no run of ranks."""
@@ -143,15 +169,40 @@ class Selector(NamedTuple):
         """The schedule for `nbytes` in all, by the named algorithm or else the cheapest. With
         `in_order` it keeps values whole, and unless the op `commutes`, in rank order."""
         if collective == "alltoall":
-            return direct.alltoall(self.rank, self.size)._replace(algorithm="direct")
+            return self._sliced(direct.alltoall(self.rank, self.size), "direct", pipelined=False)
         if name in TABLE:
-            schedule = TABLE[name][collective].schedule(self.rank, self.size, root)
-            return schedule._replace(algorithm=name)
+            algorithm = TABLE[name][collective]
+            schedule = algorithm.schedule(self.rank, self.size, root)
+            return self._sliced(schedule, name, bool(algorithm.pipelined))
         levels = collective in two_level.COLLECTIVES and self.teams_for(in_order and not commutes)
         parties = len(self.teams) if levels else self.size
-        best = cheapest(self.transport, collective, parties, nbytes, in_order)[0]
+        best = cheapest(self.prices, collective, parties, nbytes, in_order)[0]
         if not levels:
             return self.schedule(collective, best, root, nbytes)
         across = TABLE[best][collective]
-        schedule = two_level.schedule(collective, across, self.teams, self.rank, root)
-        return schedule._replace(algorithm=f"two_level+{best}")
+        compose = two_level.by_shares if self._shares(collective, nbytes) else two_level.schedule
+        schedule = compose(collective, across, self.teams, self.rank, root)
+        return self._sliced(schedule, f"two_level+{best}", bool(across.pipelined))
+
+    @property
+    def prices(self) -> Prices:
+        return self.link.prices if self.transport == "network" else PRICES[self.transport]
+
+    def window(self, blocks: int) -> int:
+        """The least bytes of each of `blocks` that a pass should move. It is 0 on short links."""
+        window = self.link.window if self.transport == "network" else 0
+        return min(window, LONG_PASS_BYTES // blocks) // 64 * 64
+
+    def _shares(self, collective: str, nbytes: int) -> bool:
+        """Only the smallest team's number of ranks can own shares, and an owner reads its share
+        from all of its team. So a tree does better where teams are very unequal."""
+        sizes = [len(team) for team in self.teams]
+        long = collective in ("allreduce", "reduce") and nbytes >= SHARED_BYTES
+        return long and self.teams_have_slots and max(sizes) <= 4 * min(sizes)
+
+    def _sliced(self, schedule: Schedule, name: str, pipelined: bool) -> Schedule:
+        """Sets how much one pass moves, which does not change a result's bits."""
+        size = slice_bytes(schedule.blocks) * max(schedule.owners // 2, 1)
+        if not pipelined:  # each round then waits for a crossing of the link
+            size = max(size, self.window(schedule.blocks))
+        return schedule._replace(algorithm=name, slice=size)

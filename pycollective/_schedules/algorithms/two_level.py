@@ -5,6 +5,9 @@ goes back down the tree. The slow links then carry what they would with one rank
 It costs that algorithm at p = the number of teams, plus the trees at the price of shared memory. It
 keeps rank order if that algorithm does and each team is a run of ranks.
 
+A long allreduce or reduce goes `by_shares` instead: the team's part is a shared-memory collective,
+and several of its ranks each take a share across.
+
 Karonis et al., "Exploiting hierarchy in parallel computer networks to optimize collective operation
 performance", 2000.
 """
@@ -52,6 +55,18 @@ def schedule(collective: str, between: Algorithm, teams: Teams, rank: int, root:
     middle = [steps if rank == leaders[own] else [] for steps in outer.rounds]
     before, after = COLLECTIVES[collective]
     return Schedule(blocks, within(before) + _rename(middle, leaders, shares) + within(after))
+
+
+def by_shares(collective: str, between: Algorithm, teams: Teams, rank: int, root: int) -> Schedule:
+    """The part between hosts, which the ranks that have one place in their teams run together."""
+    own, home = (next(i for i, team in enumerate(teams) if one in team) for one in (rank, root))
+    place, owners = teams[own].index(rank), min(map(len, teams))
+    outer, rounds = between.schedule(own, len(teams), home), []
+    if place < owners:
+        blocks = [(block,) for block in range(outer.blocks)]
+        rounds = _rename(outer.rounds, [team[place] for team in teams], blocks)
+    team_root = teams[home].index(root) if collective == "reduce" and own == home else -1
+    return Schedule(outer.blocks, rounds, owners=owners, team_root=team_root)
 
 
 def _rename(rounds: Rounds, ranks: Sequence[int], blocks: Sequence[Sequence[int]]) -> Rounds:

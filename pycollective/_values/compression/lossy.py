@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pycollective import _core
 from pycollective._schedules import executor
 from pycollective._schedules.algorithms.two_level import Teams
-from pycollective._schedules.owners import send_to_owners
+from pycollective._schedules.owners import gather_from_owners, send_to_owners
 
 Floats = NDArray[Any]  # contiguous and 1-d, of float32 or float64
 Rounded = NDArray[np.uint16]
@@ -29,6 +29,7 @@ class Reduction(NamedTuple):
 
     engine: _core.Engine
     teams: Teams
+    window: int  # the least bytes of each block in one pass
     collective: str
     form: str
     mean: bool
@@ -39,7 +40,8 @@ class Reduction(NamedTuple):
     def run(self, values: Floats, starts: list[int], out: Floats | None) -> None:
         """Rank i owns values[starts[i]:starts[i + 1]]. `out` may be `values`."""
         engine, group = self.engine, _core.simd_kernels.SCALE_GROUP
-        step = max(min(SLICE_VALUES, PASS_VALUES // engine.size) // group, 1) * group
+        step = max(min(SLICE_VALUES, PASS_VALUES // engine.size), self.window // values.itemsize)
+        step = max(step // group, 1) * group
         for at in range(0, max(np.diff(starts).max(), 1), step):
             slices = [
                 slice(min(start + at, end), min(start + at + step, end))
@@ -58,10 +60,8 @@ class Reduction(NamedTuple):
                 )
             elif self.collective == "reduce":
                 results = executor.gather(engine, self._round(total, own), self.root)
-            elif self.teams:
-                results = engine.allgather(self._round(total, own), True)
             else:
-                results = executor.alltoall(engine, [self._round(total, own)] * engine.size)
+                results = gather_from_owners(engine, self.teams, self._round(total, own))
             if out is not None:
                 for place, rounded in zip(slices, results, strict=True):
                     _core.simd_kernels.restore_values(out[place], rounded, self.form, False)

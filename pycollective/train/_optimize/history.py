@@ -10,13 +10,14 @@ Chen, Wang and Zhou, "Large-scale L-BFGS using MapReduce", 2014.
 import numpy as np
 
 from pycollective.train._base.arguments import Floats
+from pycollective.train._optimize.products import Product
 
 
 class History:
     """The last `length` steps and gradient changes, for this rank's coordinates."""
 
-    def __init__(self, length: int, coordinates: int) -> None:
-        self._length = length
+    def __init__(self, length: int, coordinates: int, product: Product) -> None:
+        self._length, self._product = length, product
         self._vectors = np.zeros((2 * length + 1, coordinates))  # each s, each y, the gradient
         self._dots = np.zeros((2 * length + 1, 2 * length + 1))
         self._slots: list[int] = []  # oldest first
@@ -29,7 +30,7 @@ class History:
 
     def partial_dots(self, new: Floats) -> Floats:
         """Returns this rank's terms of the dot products. `new` has s, y and the gradient."""
-        return np.concatenate([self._vectors[:-1] @ new.T, new @ new.T])
+        return np.concatenate([self._product(old, new.T) for old in (self._vectors[:-1], new)])
 
     def advance(self, new: Floats, dots: Floats) -> None:
         """Stores the new gradient, and s and y too if they show positive curvature."""
@@ -46,17 +47,17 @@ class History:
 
     def direction(self) -> Floats:
         """Returns this rank's coordinates of the quasi-Newton direction."""
-        dots, m = self._dots, self._length
+        dots, m, product = self._dots, self._length, self._product
         weights = np.zeros(2 * m + 1)
         weights[-1] = -1
         alphas = {}
         for s in reversed(self._slots):
-            alphas[s] = dots[s] @ weights / dots[s, m + s]
+            alphas[s] = product(dots[s], weights) / dots[s, m + s]
             weights[m + s] -= alphas[s]
         if self._slots:
             s = self._slots[-1]
             weights *= dots[s, m + s] / dots[m + s, m + s]
         for s in self._slots:
-            weights[s] += alphas[s] - dots[m + s] @ weights / dots[s, m + s]
-        direction: Floats = weights @ self._vectors
+            weights[s] += alphas[s] - product(dots[m + s], weights) / dots[s, m + s]
+        direction: Floats = product(weights, self._vectors)
         return direction

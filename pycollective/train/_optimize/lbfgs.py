@@ -24,9 +24,14 @@ from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._optimize.gradient_check import find_mismatch
 from pycollective.train._optimize.iterations import Run
 from pycollective.train._optimize.line_search import Problem
+from pycollective.train._optimize.products import reproducible_matmul
 from pycollective.train._storage.checkpoint import Checkpoint, PathLike, State
 
 Objective = Callable[[Floats], tuple[Any, ArrayLike]]
+
+# Up to here every rank holds all the coordinates, and repeats the others' arithmetic to the bit. An
+# evaluation then takes one allreduce, where sharded coordinates take three calls.
+UNSHARDED_COORDINATES = 1024
 
 
 @dataclass(frozen=True)
@@ -73,15 +78,18 @@ def _penalty(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Floats:
 
 
 class _Replicated:
-    """A loss of all coordinates, as a ShardedLoss: by an allgather and a reduce-scatter."""
+    """A loss of all coordinates, as a ShardedLoss: by an allgather and a reduce-scatter, or if
+    the coordinates are not sharded, by an allreduce."""
 
     def __init__(self, fun: Objective, x0: Any, shape: tuple[int, ...], comm: pc.Communicator):
         self._fun, self._shape, self._comm = fun, shape, comm
+        self.sharded = math.prod(shape) > UNSHARDED_COORDINATES
+        self.holders = comm if self.sharded else comm_or_serial(None)  # of the shards
         self.place = copier_to(x0)  # copies an array to where `fun` wants it
         self._tried = self._taken = (np.empty(0), np.empty(0))  # a shard, and all coordinates
 
     def _gather(self, x: Floats) -> tuple[Floats, Floats]:
-        whole = self._comm.allgather(x, out=np.empty(math.prod(self._shape)))
+        whole = self.holders.allgather(x, out=np.empty(math.prod(self._shape)))
         return x, whole.reshape(self._shape)
 
     def whole(self, x: Floats) -> Floats:
@@ -105,7 +113,9 @@ class _Replicated:
                 f"fun(w) returned a gradient of shape {gradient.shape}, but w has {self._shape}."
             )
         loss = bare_floats("minimize's loss", result[0]).item()
-        return loss, self._comm.reduce_scatter(gradient.reshape(-1))
+        if self.sharded:
+            return loss, self._comm.reduce_scatter(gradient.reshape(-1))
+        return self._comm.allreduce((loss, gradient.flatten()))
 
 
 def minimize(
@@ -200,7 +210,11 @@ def minimize(
     start, lasso, ridge, file, settings = all_or_raise(ranks, check)
     require_same(ranks, "minimize", settings)
     saved = file.load(start.shape, max_iter)
-    loss, own = _Replicated(fun, x0, start.shape, ranks), ranks.shard(start.size)
+    loss = _Replicated(fun, x0, start.shape, ranks)
+    own, product = (
+        loss.holders.shard(start.size),
+        np.matmul if loss.sharded else reproducible_matmul,
+    )
 
     def result(success: bool, message: str) -> MinimizeResult:
         x = loss.place(loss.whole(run.point.x))
@@ -216,8 +230,10 @@ def minimize(
             callback(result(False, "It is still running."))
 
     with shared_cores(ranks):
-        problem = Problem(loss, ranks, lasso.reshape(-1)[own], ridge.reshape(-1)[own], history)
-        first = problem.evaluate(ranks.scatter((saved.x if saved else start).reshape(-1)), None)
+        penalties = lasso.reshape(-1)[own], ridge.reshape(-1)[own]
+        problem = Problem(loss, loss.holders, *penalties, history, product)
+        share = ranks.scatter if loss.sharded else ranks.broadcast
+        first = problem.evaluate(share((saved.x if saved else start).reshape(-1)), None)
         loss.whole(first.x)
         if saved:
             file.verify(saved, first.value)

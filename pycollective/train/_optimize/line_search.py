@@ -13,6 +13,7 @@ import numpy as np
 import pycollective as pc
 from pycollective.train._base.arguments import Floats
 from pycollective.train._optimize.history import History
+from pycollective.train._optimize.products import Product
 
 SUFFICIENT_DECREASE = 1e-4
 CURVATURE = 0.9
@@ -60,21 +61,27 @@ class Problem:
     """The penalised objective, with its coordinates sharded over the ranks."""
 
     def __init__(
-        self, loss: ShardedLoss, comm: pc.Communicator, l1: Floats, l2: Floats, history: int = 10
+        self,
+        loss: ShardedLoss,
+        comm: pc.Communicator,
+        l1: Floats,
+        l2: Floats,
+        history: int = 10,
+        product: Product = np.matmul,
     ) -> None:
         """`l1` and `l2` are the penalties of this rank's coordinates. Collective."""
         self._loss, self._comm, self._l1, self._l2 = loss, comm, l1, l2
         self.smooth = not comm.allreduce(int(l1.any()))
-        self.history = History(history, l1.size)
+        self.history, self._product = History(history, l1.size, product), product
         self.worst_step: tuple[Point, Point] | None = None  # its ends; by `Point.miss`
         self._worst_miss = 0.0
 
     def evaluate(self, x: Floats, last: Point | None) -> Point:
         """Evaluates the point whose shard is `x`, reached by a step from `last`. Collective."""
-        loss, own = self._loss(x)
+        (loss, own), product = self._loss(x), self._product
         with np.errstate(all="ignore"):
             gradient = own + self._l2 * x
-            value = loss + float(self._l1 @ np.abs(x) + self._l2 @ (x * x) / 2)
+            value = loss + float(product(self._l1, np.abs(x)) + product(self._l2, x * x) / 2)
             vectors = np.zeros((3, x.size))
             vectors[2] = gradient if self.smooth else self._pseudo_gradient(x, gradient)
             slope = before = after = 0.0
@@ -83,13 +90,15 @@ class Problem:
                 if not self.smooth:
                     # Curvature is wanted only among the coordinates that are free to move.
                     vectors[1, (x == 0) & (last.x == 0) & (self._l1 > 0)] = 0
-                slope, before, after = (v @ vectors[0] for v in (last.vectors[2], last.own, own))
+                slope, before, after = (
+                    product(v, vectors[0]) for v in (last.vectors[2], last.own, own)
+                )
             dots = self.history.partial_dots(vectors)
-            sums = np.array([value, slope, loss, before, after, gradient @ gradient])
+            sums = np.array([value, slope, loss, before, after, product(gradient, gradient)])
         sums, dots = self._comm.allreduce((sums, dots))
         value, slope, loss, before, after, squares = sums.tolist()
         point = Point(
-            value, x, own, gradient, vectors, dots, slope, loss, (before, after), squares**0.5
+            value, x, own, gradient, vectors, dots, slope, loss, (before, after), math.sqrt(squares)
         )
         if last is not None and point.is_finite and dots[-3, 0]:
             miss = abs(point.miss(last))

@@ -1,0 +1,32 @@
+#include "engine/team.h"
+
+#include "shm/collectives.h"
+#include "shm/windows.h"
+
+static pc_block share_of(const pc_team *team, const pc_block *slice, int rank) {
+    size_t owners = (size_t)team->owners, size = pc_round_up((slice->size + owners - 1) / owners, PC_LINE);
+    size_t start = pc_min(size * (size_t)rank, slice->size);
+    if (!(size = pc_min(size, slice->size - start))) start = 0; /* the end may lie outside a shared window */
+    return (pc_block){slice->in + start, slice->out ? slice->out + start : NULL, size, slice->offset + start};
+}
+
+pc_block pc_team_share(const pc_team *team, const pc_block *slice) { return share_of(team, slice, team->slots->rank); }
+
+int pc_team_reduce(const pc_team *team, pc_waiter *w, const pc_field *fields, const pc_block *slice, char *own) {
+    for (int rank = 0; rank < team->slots->size; rank++) {
+        team->shares[rank] = share_of(team, slice, rank);
+        team->shares[rank].out = rank == team->slots->rank ? own : NULL;
+    }
+    pc_task task = {.collective = PC_REDUCE_SCATTER, .blocks = team->shares, .fields = fields};
+    return pc_shm_collective(team->slots, w, &task);
+}
+
+int pc_team_gather(const pc_team *team, pc_waiter *w, int root, const pc_block *slice, const char *own) {
+    for (int rank = 0; rank < team->slots->size; rank++) {
+        team->shares[rank] = share_of(team, slice, rank);
+        team->shares[rank].in = rank == team->slots->rank ? own : NULL;
+    }
+    pc_task task = {.collective = root < 0 ? PC_ALLGATHER : PC_GATHER, .root = root < 0 ? 0 : root, .blocks = team->shares};
+    int status = root < 0 && slice->size >= PC_WINDOW_BYTES ? pc_shm_allgather_windows(team->slots, w, &task) : PC_DECLINED;
+    return status == PC_DECLINED ? pc_shm_collective(team->slots, w, &task) : status;
+}
