@@ -3,8 +3,9 @@
     mpirun -np 2 python bench/values.py
 
 The peer is the faster of mpi4py's two ways to merge dicts: allreduce with a function, or allgather
-and a loop. Keys are strings, half of them on both ranks. Times are of the slower rank, and medians
-of 5 rounds in which the contenders take turns. It exits with 1 if a target is missed.
+and a loop. Keys are strings in shuffled order, half of them on both ranks. Times are of the slower
+rank, and medians of 5 rounds in which the contenders take turns. It exits with 1 if a
+target is missed.
 """
 
 import statistics
@@ -32,23 +33,23 @@ def report(case, figure, target, detail, at_most=False):
 
 
 def race(contenders, make_inputs):
-    """Returns each contender's seconds a call. Making inputs and freeing results are not timed."""
+    """Returns each contender's seconds a call. That includes freeing the result."""
     rounds = {name: [] for name in contenders}
     for number in range(ROUNDS + 1):
         for name, function in contenders.items():
             inputs = make_inputs(name, number)
             comm.barrier()
             start = time.perf_counter()
-            results = [function(x) for x in inputs]
+            for x in inputs:
+                function(x)
             seconds = (time.perf_counter() - start) / len(inputs)
-            del results
             rounds[name].append(comm.allreduce(seconds, op="max"))
     return {name: statistics.median(times[1:]) for name, times in rounds.items()}
 
 
 def make_dict(count, salt):
-    first = comm.rank * count // 2
-    return {f"key{salt}-{i}": float(i) for i in range(first, first + count)}
+    numbers = np.random.default_rng(comm.rank).permutation(count) + comm.rank * count // 2
+    return {f"key{salt}-{i}": float(i) for i in numbers.tolist()}
 
 
 def merge(a, b):
