@@ -182,11 +182,15 @@ def contenders(comm, peer, kind, size):
 
 
 def main(peer_name, transport, *cells):
-    deadline = time.monotonic() + float(os.environ.get("BENCH_SECONDS", math.inf))
     if cores := os.environ.get("BENCH_CORES"):
         os.sched_setaffinity(0, map(int, cores.split(",")))
     comm = pc.init(transport=transport)
     assert comm.transport == os.environ.get("BENCH_TRANSPORT", transport), comm.transport
+    race(comm, peer_name, cells)
+
+
+def race(comm, peer_name, cells):
+    deadline = time.monotonic() + float(os.environ.get("BENCH_SECONDS", math.inf))
     peer = None if peer_name == "none" else Gloo(comm) if peer_name == "Gloo" else Mpi(comm)
     for cell in cells:
         if comm.broadcast(time.monotonic() > deadline):

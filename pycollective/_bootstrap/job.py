@@ -6,11 +6,12 @@ import secrets
 import socket
 from typing import Any, NamedTuple
 
-from pycollective._bootstrap import cores, encryption, network, yama
+from pycollective._bootstrap import cores, encryption, network, round_trip, yama
 from pycollective._bootstrap.bootstrap import Alone, Bootstrap
 from pycollective._bootstrap.settings import Settings
 from pycollective._core import Endpoint, Trace, interfaces
 from pycollective._errors import MismatchError
+from pycollective._schedules.selection import Link
 from pycollective._transports import mpi
 from pycollective._version import VERSION
 
@@ -34,6 +35,7 @@ class Job(NamedTuple):
     processes: list[tuple[str, int]]  # by rank, its host's name and its pid
     listener: bytes  # the name of this rank's Unix socket, if it has one
     trace_path: str  # as rank 0 has it
+    link: Link  # with rank 0's settings
     trace: Trace | None = None
     threads: int = 1  # consecutive ranks that are one process
     supervised: bool = False  # its ranks are those of one of our launchers
@@ -60,6 +62,7 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         "version": VERSION,
         "transport": settings.transport,
         "encrypt": settings.encrypt,
+        "link": [settings.gigabits, settings.latency],
         "name": name,
         "nonce": secrets.randbits(64),
         "silence": settings.silence_timeout,
@@ -89,10 +92,15 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         yama.admit(endpoint.rank, [infos[rank]["process"][1] for rank in local])
 
     addresses: list[str] = []
+    link = Link(*infos[0]["link"])
     if len(local) < endpoint.size or (
         settings.transport not in ("auto", "shm") and endpoint.size > 1
     ):
-        addresses = _open_network(endpoint, bootstrap, hosts, infos[endpoint.rank]["interface"])
+        interface = infos[endpoint.rank]["interface"]
+        addresses, first = _open_network(endpoint, bootstrap, hosts, interface)
+        if len(local) < endpoint.size:
+            seconds = round_trip.measure(first) if 0 < endpoint.rank == local[0] else 0
+            link = link._replace(round_trip=max(bootstrap.exchange(seconds)))
     for rank in local:
         if rank != endpoint.rank:
             endpoint.locate(rank, infos[rank]["name"])
@@ -117,13 +125,15 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         processes=processes,
         listener=name,
         trace_path=os.fsdecode(infos[0]["trace"]),
+        link=link,
         threads=threads,
     )
 
 
 def _open_network(
     endpoint: Endpoint, bootstrap: Bootstrap, hosts: list[int], interface: str | None
-) -> list[str]:
+) -> tuple[list[str], tuple[str, int]]:
+    """Returns this host's addresses, and where rank 0 listens."""
     one_host = len(set(hosts)) == 1
     offered = [] if one_host else bootstrap.addresses()
     if interface and not one_host:
@@ -147,4 +157,4 @@ def _open_network(
     for rank, address in enumerate(zip(chosen, ports, strict=True)):
         endpoint.locate(rank, address)
         endpoint.locate(rank, address, data=True)
-    return offered
+    return offered, (chosen[0], ports[0])

@@ -1,5 +1,6 @@
 """The keywords that every way of starting takes, with their defaults from the environment."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -22,6 +23,8 @@ class Settings(NamedTuple):
     report_after: float
     trace: str  # the path of its file, if there is to be one
     encrypt: bool
+    gigabits: float  # this and the next describe the network, for the choice of algorithms
+    latency: float
 
 
 def _given(name: str, value: Any, is_default: bool) -> tuple[str, Any]:
@@ -54,6 +57,14 @@ def _seconds(keyword: str, given: Any, default: float | None) -> float:
     if not seconds > 0:
         raise ValueError(f"{name}={value!r} must be a positive number of seconds.")
     return seconds
+
+
+def _from_environment(setting: str, default: float, unit: str) -> float:
+    name, value = _given(setting, default, True)
+    with contextlib.suppress(ValueError):
+        if name == setting or 0 < float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"{name}={value!r} must be a positive number of {unit}.")
 
 
 def _switch(keyword: str, given: Any) -> bool:
@@ -91,4 +102,6 @@ def resolve(
         _seconds("report_after", REPORT_AFTER, REPORT_AFTER),
         trace and os.path.abspath(os.path.expanduser(trace)),
         _switch("encrypt", encrypt),
+        _from_environment("gigabits", 1, "gigabits a second"),
+        _from_environment("latency", 0, "seconds"),
     )
