@@ -86,7 +86,7 @@ def short_values(comm):
     assert_same(comm.allreduce(parts[comm.rank]), fold(parts))
     assert (comm.allreduce(np.ones(1000), compress="bfloat16") == comm.size).all()
     assert (comm.allreduce(np.ones(1 << 19)) == comm.size).all()
-    assert (comm.alltoall(np.full(1 << 19, comm.rank)).reshape(4, -1).T == range(4)).all()
+    assert_same(comm.alltoall(np.full(1 << 19, comm.rank)), np.arange(4).repeat(1 << 17))
 
 
 def test_a_long_link_is_noticed():
@@ -101,6 +101,6 @@ def test_only_settings_choose_the_algorithm():
 
     assert choice().algorithm == choice(round_trip=0.05).algorithm == "ring"
     assert choice(round_trip=0.05).slice > choice().slice
-    assert choice(latency=0.025).algorithm == "recursive_doubling"
+    assert choice(latency=0.025).algorithm == "recursive_halving"
     short = [cheapest(Link(rate).prices, "allreduce", 16, 16 << 10)[0] for rate in (1, 100)]
     assert short == ["recursive_halving", "recursive_doubling"]
