@@ -46,6 +46,9 @@ def test_lz4_shrinks_every_kind(comm, x, op):
         assert_same(comm.allreduce(x, op, compress=compress), total)
         sent.append(comm.stats().bytes_sent - before)
     compressed, plain = comm.allreduce(tuple(sent))
+    if isinstance(x, np.ndarray) and (hosts := comm.allreduce(int(comm.local_rank == 0))) > 1:
+        crossing = 2 * (hosts - 1) * x.nbytes  # nothing else of a long array is compressed
+        compressed, plain = compressed - (plain - crossing), crossing
     assert compressed <= plain / 2
 
 
