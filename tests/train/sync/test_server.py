@@ -153,7 +153,7 @@ def run_ahead(comm, staleness):
 
 
 def refusals(comm):
-    odd, threads = comm.rank == 1, threading.active_count()
+    odd = comm.rank == 1
     with pytest.raises(pc.MismatchError, match=r"rank 1 has initial='float64\[4\]'"):
         train.ParameterServer(np.zeros(3 + odd), comm)
     with pytest.raises(pc.MismatchError, match="rank 1 has staleness=1"):
@@ -161,7 +161,7 @@ def refusals(comm):
     with pytest.raises(ValueError, match="staleness=-1"):
         train.ParameterServer(np.zeros(3), comm, staleness=-odd)
     first, second = (train.ParameterServer(np.zeros(3), comm) for _ in range(2))
-    assert threading.active_count() == threads + 2
+    assert [thread.name for thread in threading.enumerate()].count("ParameterServer") == 2
     with pytest.raises(pc.MismatchError, match="different servers"):
         (first if odd else second).close()
     comm.barrier()
