@@ -31,7 +31,6 @@ from churn_job import LIMIT, SILENCE, Failure, Job, require
 import pycollective as pc
 
 FEWEST, MOST = 4, 8
-PAUSE = 0.005  # between steps, where a real job would compute
 RESOURCES = {"MiB of memory": 4, "threads": 1, "descriptors": 2}  # and the growth that is level
 
 
@@ -39,8 +38,9 @@ class Churn:
     """Chooses the faults. It never leaves a job that shrink's rule would stop."""
 
     def __init__(self, host_count, seed, fresh):
-        self.job = Job(MOST, host_count, PAUSE, fresh, self._hear)
+        self.job = Job(MOST, host_count, fresh, self._hear)
         self.counts, self.recoveries, self.admissions = collections.Counter(), [], []
+        self.founders = []
         self.usage = []  # the rank, the job's size, and that rank's resources
         self._rng, self._label = random.Random(seed), f"{host_count} host{'s' * (host_count > 1)}"
         self._waiting = {}  # the newcomers' commands, and the member that each dials
@@ -87,7 +87,7 @@ class Churn:
         self.job.kill(rank)
         self._lose([rank])
         self._leaving[rank.command] = when
-        self.counts["of rank 0"] += rank.pid == self.job.members[0]
+        self.counts["kill of rank 0"] += rank.pid == self.job.members[0]
         if whole:
             self._killed = rank, when, set(self.job.healthy)
 
@@ -187,7 +187,7 @@ class Churn:
         return not busy and self.job.is_whole(len(self.job.members))
 
     def totals(self):
-        counts = ", ".join(f"{count} {name}" for name, count in sorted(self.counts.items()))
+        counts = ", ".join(f"{name} ×{count}" for name, count in sorted(self.counts.items()))
         return f"{self._label}: {self.job.step:,} steps were right; {counts}"
 
     def run(self, seconds):
@@ -195,7 +195,8 @@ class Churn:
             for slot in range(MOST):
                 job.schedule(slot)
             job.until(lambda: job.is_whole(MOST), "the first step")
-            self.elder = self._spared = job.healthy[-1]
+            self.founders = job.healthy
+            self._spared = self.founders[-1]
             began = due = shown = time.monotonic()
             while (now := time.monotonic()) < began + seconds:
                 job.watch(0.05)
@@ -236,10 +237,11 @@ def measure(host_count, args):
         churn.run(args.seconds)
     except Failure as failure:
         return print(f"{churn.totals()}\nFAILED: {failure}", flush=True)
-    elder = growth([sample for sample in churn.usage if sample[0] is churn.elder])
+    elder = growth([sample for sample in churn.usage if sample[0] is churn.founders[-1]])
     everyone = growth(churn.usage)
     return {
         "steps": churn.job.step,
+        "founders": sum(not rank.harmed for rank in churn.founders),
         "counts": churn.counts,
         "recoveries": churn.recoveries,
         "admissions": churn.admissions,
@@ -285,6 +287,7 @@ def judge(targets, label, found):
     column = {"steps, all equal to the serial ones": f"{found['steps']:,}"}
     for name in ("kill", "stop", "partition", "arrival"):
         column[f"{name}s"] = f"{found['counts'][name]:,}"
+    column["founders left at the end"] = found["founders"]
     for what, times in [
         ("from a kill at 8 ranks to every survivor's next step", found["recoveries"]),
         ("from a newcomer's call to its first step", found["admissions"]),

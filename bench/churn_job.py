@@ -80,11 +80,11 @@ class Rank:
 class Job(contextlib.ExitStack):
     """An elastic job of `size` founders, on this host or on several network namespaces."""
 
-    def __init__(self, size, host_count=1, pause=0.0, fresh=False, listener=None):
+    def __init__(self, size, host_count=1, fresh=False, listener=None):
         super().__init__()
         self.size, self.commands, self.ranks = size, [], {}
         self.members, self.step, self.stepped = [], 0, time.monotonic()  # as of the latest step
-        self._pause, self._fresh, self._listener = pause, fresh, listener
+        self._fresh, self._listener = fresh, listener
         self._ledger, self._unread, self._count = Ledger(), b"", 0
         self._token = secrets.token_hex(16)
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
@@ -113,7 +113,7 @@ class Job(contextlib.ExitStack):
     def _start(self, launcher, host, slot, env):
         self._count += 1
         name = f"{self._count}-{'launcher' if launcher else f'rank{slot}'}"
-        words = [*launcher, churn_rank.__file__, self._folder, name, self._pause]
+        words = [*launcher, churn_rank.__file__, self._folder, name]
         env = {"TOKEN": self._token, "SILENCE_TIMEOUT": SILENCE, **env}
         env = {f"PYCOLLECTIVE_{key}": str(value) for key, value in env.items()}
         namespace = self.hosts[host].name if self.hosts else None
@@ -166,7 +166,7 @@ class Job(contextlib.ExitStack):
         end = time.monotonic() + LIMIT
         while not condition():
             require(time.monotonic() < end, f"it hung, waiting for {what}")
-            self._read(0.005)
+            self._read(0.01)
 
     def _read(self, timeout):
         if select.select([self._events], [], [], timeout)[0]:

@@ -1,4 +1,4 @@
-"""A rank of the elastic job that churn.py and faults.py attack. It tells them of every step.
+"""A rank of the elastic job of churn.py and faults.py. It tells them of every step.
 
 A step is in integers, so its result is the same at any rank count, and depends on every row and on
 every step before. It changes the state twice, with a collective call between.
@@ -16,6 +16,8 @@ import psutil
 import pycollective as pc
 
 ROWS, WIDTH = 16, 1024
+# After each change come some steps without a pause, so that a fault finds the ranks inside a call.
+BURST, PAUSE = 15, 0.01
 DATA = np.random.default_rng(0).integers(2**63, size=(ROWS, WIDTH), dtype=np.uint64)
 
 
@@ -34,7 +36,7 @@ def usage():
     return [process.memory_info().rss / 2**20, process.num_threads(), process.num_fds()]
 
 
-def main(folder, name, pause):
+def main(folder, name):
     events = os.open(f"{folder}/events", os.O_WRONLY)
 
     def tell(kind, **facts):
@@ -53,7 +55,8 @@ def main(folder, name, pause):
             tell("step", **facts, members=members)
             if state.step == first + 5:
                 tell("usage", size=comm.size, usage=usage())
-            time.sleep(float(pause))
+            if state.step > first + BURST:
+                time.sleep(PAUSE)
         return state.step, zlib.crc32(state.w)
 
     tell("hello", name=name)

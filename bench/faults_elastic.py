@@ -1,7 +1,4 @@
-"""The trials of faults.py on elastic jobs. Each gets a job that has not started, and its dice.
-
-The ranks take steps without a pause, so a fault finds them inside a collective call or a commit.
-"""
+"""The trials of faults.py on elastic jobs. Each gets a job that has not started, and its dice."""
 
 import signal
 

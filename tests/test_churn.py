@@ -16,12 +16,10 @@ def test_every_step_is_right_under_churn_on_one_host_and_on_three():
         pass
     command = [ROOT / "bench" / "churn.py", "--seconds", 10, "--seed", 1, "--no-targets"]
     output = run([sys.executable, *command], timeout=150).stdout
-    assert (
-        len(re.findall(r"(?m)^\d hosts?: [\d,]+ steps were right; .*\d (kill|stop)", output)) == 2
-    )
+    assert len(re.findall(r"(?m)^\d hosts?: [\d,]+ steps were right; arrival ×\d", output)) == 2
 
 
-def test_each_elastic_fault():
-    faults = "respawn,wipeout,arrival,admission,stranger,restart,freeze"
-    command = [ROOT / "bench" / "faults.py", "--trials", 7, "--faults", faults]
-    assert "7 of 7 trials were clean" in run([sys.executable, *command], timeout=150).stdout
+def test_the_faults_after_the_first_ten():
+    """tests/comm/test_recovery.py runs those."""
+    command = [ROOT / "bench" / "faults.py", "--trials", 3, "--seed", 10]
+    assert "3 of 3 trials were clean" in run([sys.executable, *command], timeout=150).stdout
