@@ -223,7 +223,7 @@ def growth(samples):
     for size in range(FEWEST, MOST + 1):
         ends = samples[:third], samples[len(samples) - third :]
         early, late = ([usage for _, n, usage in end if n == size] for end in ends)
-        if min(len(early), len(late)) >= 3:
+        if min(len(early), len(late)) >= 8:  # its descriptors vary with the peers that it has met
             before, after = (
                 map(statistics.median, zip(*end, strict=True)) for end in (early, late)
             )

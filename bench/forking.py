@@ -6,6 +6,7 @@ Starting an interpreter and importing NumPy would be most of a fault trial's tim
 
 import atexit
 import ctypes
+import encodings.idna  # noqa: F401 (every rank would import it, to resolve a name)
 import functools
 import gc
 import itertools
