@@ -1,6 +1,6 @@
 """A network trained by local SGD while ranks are killed and replaced: its loss and size over time.
 
-It needs scikit-learn and matplotlib: pip install scikit-learn matplotlib
+It needs matplotlib: pip install matplotlib
 
 pycollective run -n 4 --respawn 3 examples/local_sgd.py [PLOT.png]
 """
@@ -11,24 +11,25 @@ import sys
 import time
 
 import numpy as np
-from scipy.special import log_softmax
-from sklearn.datasets import load_digits
 
 import pycollective as pc
 from pycollective import train
 
 ROUNDS, EVERY, BATCH, RATE = 200, 4, 16, 0.03
 KILLS = (20, 80, 140)  # the rounds after which rank 0 is killed
-ROUND_SECONDS = 0.03  # stands for the time that a large network would take
+ROUND_SECONDS = 0.02  # stands for the time that a large network would take
 
-X, y = load_digits(return_X_y=True)
-X = X / 16
+# Ten classes, of five clouds of points each.
+rng = np.random.default_rng(0)
+clouds = rng.integers(50, size=4000)
+X, y = rng.normal(0, 0.5, (50, 64))[clouds] + rng.normal(0, 0.5, (4000, 64)), clouds % 10
 
 
 def forward(params, X):
     w1, b1, w2, b2 = params
     hidden = np.maximum(X @ w1 + b1, 0)
-    return hidden, log_softmax(hidden @ w2 + b2, axis=1)
+    scores = hidden @ w2 + b2
+    return hidden, scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
 
 
 def gradients(params, X, y):

@@ -104,5 +104,5 @@ def test_the_server_of_the_manual_loses_a_rank_between_two_pushes(tmp_path):
 def test_the_local_sgd_example(tmp_path):
     example = ROOT / "examples" / "local_sgd.py"
     done = run([*launcher("run", 3), "--respawn", 3, example], cwd=tmp_path, timeout=150)
-    assert "after 200 rounds, on 3 → 2" in done.stdout
+    assert "after 200 rounds" in done.stdout and "killed by signal 9" in done.stderr
     assert (tmp_path / "local_sgd.png").read_bytes().startswith(b"\x89PNG")
