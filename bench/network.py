@@ -83,7 +83,7 @@ def collectives(machines, targets, host_counts):
     ]
     publish("network.md", "collectives", table(["hosts", *COLLECTIVES], lines))
     errors = [
-        selection.cheapest("network", name, hosts, shaped.WHOLE_BYTES)[1] * 1e3 / time
+        selection.cheapest(selection.Link().prices, name, hosts, shaped.WHOLE_BYTES)[1] * 1e3 / time
         for hosts, result in results.items()
         for name, time in zip(COLLECTIVES, result["encrypt=False"], strict=True)
     ]
