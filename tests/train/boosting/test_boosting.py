@@ -17,6 +17,7 @@ from pycollective import train
 from pycollective.train._base.estimator import Monitor
 from pycollective.train._boosting import _trees, bins
 from tests import processes
+from tests.train.oracles import SKLEARN
 
 Classifier, Regressor = train.HistGradientBoostingClassifier, train.HistGradientBoostingRegressor
 ROWS, RNG = 1500, np.random.default_rng(0)
@@ -120,6 +121,8 @@ def test_bad_input_on_one_rank_raises_on_all_and_leaves_them_in_step(ranks):
     ],
 )
 def test_it_grows_scikit_learns_trees(kind, options, x, y, weights):
+    if SKLEARN < (1, 9):  # it puts edges elsewhere, unless each value has a bin of its own
+        x = x.round(1)
     # With 255 bins, scikit-learn's rounding of the percentiles moves some edges by a row.
     options = {"max_iter": 6, "max_bins": 128, **options}
     options.update(early_stopping=True, validation_fraction=None)
@@ -239,6 +242,7 @@ def test_importances_are_the_shares_of_the_fall_in_squared_error():
     assert not Regressor(max_iter=1).fit(x, 0 * y).feature_importances_.any()
 
 
+@pytest.mark.skipif(SKLEARN < (1, 7), reason="this scikit-learn has no X_val")
 @pytest.mark.parametrize(("kind", "y"), [(Regressor, VALUES), (Classifier, CLASSES)])
 def test_it_stops_on_the_callers_rows_as_scikit_learn_does(kind, y):
     x, options = X.round(1), {"max_leaf_nodes": 4, "learning_rate": 0.5, "n_iter_no_change": 2}

@@ -214,7 +214,8 @@ def test_cupy_input(cupy):
     for dtype in (np.float64, np.float32):
         x, there = BLOBS.astype(dtype), cupy.asarray(BLOBS, dtype)
         model, host = (train.KMeans(20, random_state=0).fit(rows) for rows in (there, x))
-        np.testing.assert_allclose(model.cluster_centers_, host.cluster_centers_, 1e-5, strict=True)
+        np.testing.assert_allclose(model.cluster_centers_, host.cluster_centers_, 1e-5)
+        assert model.cluster_centers_.dtype == host.cluster_centers_.dtype
         np.testing.assert_array_equal(model.predict(there).get(), model.labels_.get())
         np.testing.assert_allclose(model.transform(there).get(), host.transform(x), atol=0.01)
         assert model.score(there) == pytest.approx(host.score(x), rel=1e-5)

@@ -18,6 +18,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import pycollective as pc
 from pycollective import train
 from tests import processes
+from tests.train.oracles import SKLEARN, linear_peer
 
 X, Y = make_classification(300, 8, n_informative=5, n_classes=3, random_state=0)
 X, Y = np.where(abs(X) > 0.5, X, 0)[np.argsort(Y)], np.sort(Y)  # so that each rank lacks a class
@@ -112,11 +113,14 @@ def ranks():
 
 @pytest.mark.parametrize("name", CASES)
 def test_ranks_get_scikit_learns_model(ranks, name):
+    if name == "balanced" and SKLEARN < (1, 7):
+        pytest.skip("this scikit-learn balances the classes without the rows' weights")
     kind, options, x, y = CASES[name]
     solver = "cholesky" if kind == "Ridge" else "saga" if "l1_ratio" in options else "newton-cg"
-    peer = getattr(linear_model, kind)(**{**options, "solver": solver}, **TIGHT).fit(X, y, WEIGHTS)
+    peer = linear_peer(kind, **{**options, "solver": solver}, **TIGHT).fit(X, y, WEIGHTS)
     model, score = ranks[0][0][name]
-    np.testing.assert_allclose(model.coef_, peer.coef_, atol=1e-5, strict=x.dtype == X.dtype)
+    np.testing.assert_allclose(model.coef_, peer.coef_, atol=1e-5)
+    assert model.coef_.shape == peer.coef_.shape
     np.testing.assert_array_equal(model.coef_ == 0, peer.coef_ == 0)
     assert model.coef_.dtype == x.dtype and score == pytest.approx(peer.score(X, y, WEIGHTS))
     method = "predict" if kind == "Ridge" else "predict_proba"

@@ -14,6 +14,7 @@ from pycollective import train
 from pycollective.train._base.serial import comm_or_serial
 from pycollective.train._linear.columns import Columns
 from tests import processes
+from tests.train.oracles import linear_peer
 
 ROWS, HUGE, RNG = 1200, 9999999999, np.random.default_rng(0)
 X = RNG.normal(size=(ROWS, 5))
@@ -105,7 +106,7 @@ def test_ranks_get_the_same_bits(ranks):
 
 def optimum(x, y, weights=None, **options):
     solver = "saga" if options.get("l1_ratio") else "newton-cholesky"
-    model = linear_model.LogisticRegression(**options, solver=solver, tol=1e-10, max_iter=10**5)
+    model = linear_peer("LogisticRegression", **options, solver=solver, tol=1e-10, max_iter=10**5)
     return model.fit(x, y, weights)
 
 

@@ -49,11 +49,11 @@ def ranks():
 @pytest.mark.parametrize("weighted", [False, True])
 def test_every_rank_gets_the_serial_answers(ranks, weighted):
     weights = WEIGHTS if weighted else None
-    method = {"method": "inverted_cdf", "weights": weights} if weighted else {}
+    rows = TABLE.repeat((4 * WEIGHTS).astype(int), axis=0) if weighted else TABLE
+    expected = np.quantile(rows, LEVELS, axis=0, method="inverted_cdf" if weighted else "linear")
     areas = [metrics.roc_auc_score(Y, score, sample_weight=weights) for score in SCORES.values()]
     matrix = metrics.confusion_matrix(NAMES[Y], GUESS, sample_weight=weights)
     for results in ranks:
         assert results[weighted][0] == pytest.approx(areas, abs=1e-14)
         np.testing.assert_array_equal(results[weighted][1], matrix, strict=True)
-        expected = np.quantile(TABLE, LEVELS, axis=0, **method)
         np.testing.assert_allclose(results[weighted][2], expected, rtol=1e-12)
