@@ -22,6 +22,7 @@ GONE_SECONDS = 2  # for which every member's port must refuse us before we take 
 class Invitation(NamedTuple):
     rank: int
     size: int
+    joined: int  # how many ranks will then have been members
     sponsor: int  # the member at whose port we have waited
     seconds: float  # that each step of the admission may take
     home: Address | None
@@ -79,10 +80,10 @@ class Newcomer:
             if (message := self._hear(ANSWER_SECONDS if fresh else patience)) is None:
                 time.sleep(REDIAL_SECONDS)
             elif self._link and (offer := message.get("invitation")):
-                rank, size, sponsor, seconds, home = offer
+                *numbers, home = offer
                 home = home and Address(home[0], tuple(home[1]), *home[2:])
-                invitation = Invitation(rank, size, sponsor, seconds, home)
-                return Sponsored(self._link, invitation, patience + seconds)
+                invitation = Invitation._make([*numbers, home])
+                return Sponsored(self._link, invitation, patience + invitation.seconds)
         raise CollectiveTimeout(
             f"The job at {self._address} had not admitted this process when join_timeout ran out "
             f"({self.problem})."

@@ -70,6 +70,7 @@ class Port:
         self.address = ""  # until it is opened
         self.members: list[str] = []  # the addresses of all their ports
         self.is_home = False
+        self.joined = 0  # how many ranks have ever been members
         self.was_admitted = False  # this rank came as a newcomer
         self.home_in_doubt: Callable[[], bool] = lambda: False
         self._lock = threading.RLock()

@@ -14,7 +14,9 @@ from collections.abc import Collection
 LISTENER = "_PYCOLLECTIVE_LISTENER"  # rank 0's, bound beforehand so that no other job can take it
 REPORTS = "_PYCOLLECTIVE_REPORTS"
 NAME = "_PYCOLLECTIVE_NAME"  # the launcher's own random name, a dot, and a number
-NEWCOMER = "_PYCOLLECTIVE_NEWCOMER"  # 1 for a process that is to join a running job
+# 1 for a process that is to join a running job, and 0 for a founder. It is empty under --listen,
+# where ranks of other launchers may have outlived an earlier one of ours.
+NEWCOMER = "_PYCOLLECTIVE_NEWCOMER"
 
 GRACE_SECONDS = 5  # for the other ranks to exit, or to call shrink(), after one has failed
 
@@ -54,10 +56,6 @@ def inherited(variable: str) -> socket.socket | None:
     return None
 
 
-def is_linked() -> bool:
-    return inherited(REPORTS) is not None
-
-
 def own_name() -> str:
     return os.environ.get(NAME, "")
 
@@ -65,6 +63,11 @@ def own_name() -> str:
 def is_newcomer() -> bool:
     """Did our launcher start this process as a replacement, or with --join?"""
     return os.environ.get(NEWCOMER) == "1"
+
+
+def is_founder() -> bool:
+    """Does our launcher know that this process's job has yet to begin?"""
+    return os.environ.get(NEWCOMER) == "0" and inherited(REPORTS) is not None
 
 
 def report(event: str, *words: str) -> None:

@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from pycollective._bootstrap import links
+from pycollective._bootstrap import links, supervisor_link
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.newcomer import Newcomer
 from pycollective._bootstrap.port import POLL_SECONDS, Port
@@ -70,14 +70,11 @@ def found_or_join(
     key: bytes,
     settings: Settings,
     listener: socket.socket | None,
-    supervised: bool,
 ) -> Group:
-    """For a process that cannot tell whether it is the first to have been started as `rank`.
-
-    `supervised` says that our launcher started it, which founds no job a second time.
-    """
+    """For a process that cannot tell whether it is the first to have been started as `rank`."""
     newcomer = Newcomer(address, key, settings, launched=True)
-    listens_until = time.monotonic() + LISTEN_SECONDS * (rank == 0 and not supervised)
+    listens = rank == 0 and not supervisor_link.is_founder()
+    listens_until = time.monotonic() + LISTEN_SECONDS * listens
 
     def watch(endpoint: Endpoint) -> None:
         for _ in ticks(listens_until):
@@ -86,7 +83,7 @@ def found_or_join(
                     newcomer.members = link.receive(1)["members"]
                     raise _AlreadyRunning("the job is running already")
 
-    doubtful, was_in_use = rank == 0 and listener is None, False
+    doubtful, was_in_use = listener is None and not supervisor_link.is_founder(), False
     while not (doubtful and newcomer.finds_job()):
         try:
             return found(address, size, rank, key, settings, listener, True, watch)

@@ -141,6 +141,7 @@ class Group:
         self.port = port
         if port is None:
             return
+        port.joined += max(len(self.members) - len(previous.members if previous else ()), 0)
         port.home_in_doubt = lambda: self.home_in_doubt or self.engine.failed
         if self.job.supervised:
             supervisor_link.report_members([self.job.names[member] for member in self.members])

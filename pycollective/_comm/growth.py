@@ -19,7 +19,7 @@ from typing import Any
 from pycollective._bootstrap import network, supervisor_link
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.links import Link
-from pycollective._bootstrap.newcomer import Newcomer, Sponsored, pick_addresses
+from pycollective._bootstrap.newcomer import Invitation, Newcomer, Sponsored, pick_addresses
 from pycollective._bootstrap.port import Port
 from pycollective._collectives.calls import Call
 from pycollective._comm import lifecycle, recovery
@@ -131,7 +131,8 @@ class _Sponsor:
         if (size := engine.size + sum(counts)) == engine.size:
             return None
         for rank, link in enumerate(self._links, engine.size + sum(counts[: engine.rank])):
-            invitation = [rank, size, engine.rank, self._seconds, port.home]
+            joined = port.joined + size - engine.size
+            invitation = Invitation(rank, size, joined, engine.rank, self._seconds, port.home)
             with contextlib.suppress(OSError):
                 link.send({"invitation": invitation}, self._seconds)
         try:
@@ -210,9 +211,10 @@ def join(newcomer: Newcomer) -> Group:
 
 def _be_admitted(newcomer: Newcomer, bootstrap: Sponsored) -> Group:
     key, settings, launched = newcomer.key, newcomer.settings, newcomer.launched
-    rank, size, _, seconds, home = bootstrap.invitation
+    rank, size, joined, _, seconds, home = bootstrap.invitation
     endpoint = Endpoint(key, rank, size, settings.silence_timeout, settings.encrypt)
-    group = assemble(endpoint, bootstrap, settings, None, launched, None, seconds)
+    traced_as = joined - size + rank  # a number that no other process of the job has had
+    group = assemble(endpoint, bootstrap, settings, None, launched, traced_as, seconds)
     try:
         group.context.run(Call("barrier").codes(), None, group.engine.synchronize)
     except BaseException as error:
@@ -220,6 +222,6 @@ def _be_admitted(newcomer: Newcomer, bootstrap: Sponsored) -> Group:
         raise
     host = next(iter(group.job.addresses), bootstrap.link.own_host)
     port = Port(key, settings, Address(host, (0,)), home)
-    port.was_admitted = True
+    port.was_admitted, port.joined = True, joined - size
     group.take_port(port)
     return group

@@ -380,13 +380,12 @@ def _join_launched(launch: launchers.Launch, settings: Settings, rejoining: bool
     size, rank = _place_in(address, launch.size, launch.rank)
     key = _key_for(address, None, settings)
     listener = supervisor_link.inherited(supervisor_link.LISTENER)
-    supervised = launch.launcher == "pycollective" and supervisor_link.is_linked()
     watch_exit_status()
     supervisor_link.report(supervisor_link.JOINING)
     if launch.launcher == "pycollective" and supervisor_link.is_newcomer():
         return growth.join(Newcomer(address, key, settings, launched=True))
     if rejoining:
-        return founding.found_or_join(address, size, rank, key, settings, listener, supervised)
+        return founding.found_or_join(address, size, rank, key, settings, listener)
     return founding.found(address, size, rank, key, settings, listener, launched=True)
 
 

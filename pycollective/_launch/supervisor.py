@@ -97,7 +97,7 @@ class Supervisor:
             "PYCOLLECTIVE_SIZE": str(size),
             "PYCOLLECTIVE_TOKEN": default_token() if is_open else secrets.token_hex(32),
             supervisor_link.NAME: self._name,
-            supervisor_link.NEWCOMER: str(int(joins)),
+            supervisor_link.NEWCOMER: "1" if joins else "" if is_open else "0",
         }
         self.loop = EventLoop()
         self.hosts: list[Host] = []
@@ -275,11 +275,13 @@ class Supervisor:
         return self._members()
 
     def _replace_lost(self) -> None:
-        for rank in self.ranks:
-            if self._replacements == self.growth.respawn or not self._takes_newcomers():
-                return
+        """A rank that was cut off is killed first, which also frees any address that it holds."""
+        for rank in self.ranks if self._takes_newcomers() else ():
+            may_replace = self._replacements < self.growth.respawn
             if rank.status is None and rank.excluded and rank.silent:
-                self._kill([rank])
+                self._kill([rank] if may_replace or self.growth.listen else [])
+            elif not may_replace:
+                continue
             elif self._is_lost(rank) and (hosts := [one for one in self.hosts if not one.ended]):
                 own = (host for host in hosts if rank.number in host.ranks)
                 self._replace(rank, next(own, min(hosts, key=lambda host: len(host.ranks))))
@@ -315,7 +317,7 @@ class Supervisor:
             self._forget(next((one for one in self._replaced if one.waiting), self._replaced[0]))
         rank = Rank(lost.number, name, lost.relays, waiting=True)
         self.ranks[rank.number] = self._by_name[name] = rank
-        newcomer = str(int(self._founded))
+        newcomer = "1" if self._founded else self.env[supervisor_link.NEWCOMER]
         host.replace(rank.number, {supervisor_link.NAME: name, supervisor_link.NEWCOMER: newcomer})
         if self._ports:
             self._tell(rank, self._ports)

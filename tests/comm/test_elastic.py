@@ -120,6 +120,9 @@ def admit_with_a_fault(folder, victim, number, fault):
         if not (folder / "fault").exists():
             return False
         lost = ranks.pop(victim)
+        if victim == "sponsor" and fault is stop:  # it holds the job's address until it wakes
+            until(lambda: any(runs_at(folder, size, ranks["bystander"]) for size in (2, 3)))
+            lost.signal(signal.SIGCONT)
         ranks["another"] = crowd.start(functools.partial(rank, "another"))
         until(lambda: runs_at(folder, 4, *ranks.values()))
         outcomes = finish(folder, ranks.values())
@@ -129,21 +132,23 @@ def admit_with_a_fault(folder, victim, number, fault):
     return True
 
 
-def cases(every, quick):
+def cases(every, quick=()):
+    """`ELASTIC_EVERY_STEP=1` tries all the steps, which takes some minutes."""
     return [
-        pytest.param(victim, number, marks=() if number % quick == 0 else pytest.mark.heavy)
+        pytest.param(victim, number, marks=() if number in quick else pytest.mark.heavy)
         for victim, steps in STEPS.items()
-        for number in range(0, steps, every)
+        for number in (range(steps) if "ELASTIC_EVERY_STEP" in os.environ else every)
+        if number < steps
     ]
 
 
-@pytest.mark.parametrize(("victim", "number"), cases(1, 12))
+@pytest.mark.parametrize(("victim", "number"), cases(range(1, 44, 4), quick=(5, 17, 33)))
 def test_a_rank_dies_during_an_admission(tmp_path, victim, number):
     assert admit_with_a_fault(tmp_path, victim, number, die)
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("victim", "number"), cases(1, 1))
+@pytest.mark.parametrize(("victim", "number"), cases([16, 32]))
 def test_a_rank_that_is_stopped_during_an_admission_never_goes_on(tmp_path, victim, number):
     assert admit_with_a_fault(tmp_path, victim, number, stop)
 
@@ -290,6 +295,7 @@ def test_a_failure_that_would_come_back_is_raised(work, kind, text):
     assert all(isinstance(error, kind) for error in errors) and text in str(errors[0]), errors
 
 
+@pytest.mark.heavy
 def test_elastic_twice_and_shrink_afterwards():
     def rank(comm):
         first = pc.elastic(lambda comm, state: state.x, {"x": comm.rank + 1})

@@ -157,6 +157,8 @@ def test_what_cannot_grow_says_so(tmp_path):
     assert "CollectiveError: A job that MPI started cannot grow" in done.stderr and done.returncode
 
 
+@pytest.mark.heavy
+@pytest.mark.footprint
 def test_resources_stay_level_over_many_generations():
     def usage():
         gc.collect()

@@ -1,6 +1,7 @@
 """pycollective run with --respawn, --listen and --join."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -51,8 +52,8 @@ def finish(folder, *launchers):
 
 
 def test_a_job_outlives_all_its_processes(tmp_path):
-    command = [*launcher("run", 2), "--respawn", "2", script(tmp_path, COUNT)]
-    with started(command, {"PYCOLLECTIVE_SILENCE_TIMEOUT": "1"}, cwd=tmp_path) as job:
+    command = [*launcher("run", 2), "--respawn", "2", "--trace", "trace", script(tmp_path, COUNT)]
+    with started(command, cwd=tmp_path) as job:
         first = members(tmp_path, 2)
         os.kill(first[0], signal.SIGKILL)
         second = members(tmp_path, 2)
@@ -64,6 +65,8 @@ def test_a_job_outlives_all_its_processes(tmp_path):
         [(output, errors, status)] = finish(tmp_path, job)
     assert (output, status) == (f"1 ranks, from {first[0]}\n", 0)
     assert "rank 1 was killed by signal 9 (Killed). Replacing it (2 of 2)." in errors
+    trace = json.loads(run([*CLI, "trace", tmp_path / "trace", "--json"]).stdout)
+    assert sorted(row["rank"] for row in trace["ranks"]) == [0, 1, 2, 3]
 
 
 @pytest.mark.heavy
@@ -108,6 +111,7 @@ def test_a_job_that_finishes_ends_its_newcomers(tmp_path):
     assert done.returncode == 7 and done.stderr.count("Replacing it") == 1, done.stderr
 
 
+@pytest.mark.heavy
 def test_only_a_kill_is_replaced_before_the_job_has_begun(tmp_path):
     program = """
         if os.environ["PYCOLLECTIVE_RANK"] == "0" and not os.path.exists("lost"):
@@ -134,6 +138,7 @@ def test_a_step_may_outlast_the_grace_period(tmp_path):
     assert run([*launcher("run", 2), script(tmp_path, program)]).stdout == "1\n"
 
 
+@pytest.mark.heavy
 def test_two_launchers(tmp_path):
     """Each replaces its own rank, while only the other's holds the state."""
     address, path = free_address(), script(tmp_path, COUNT)
@@ -219,6 +224,26 @@ def test_hosts_that_come_and_go(machines, tmp_path):
         ends = finish(tmp_path, second, third)
     result = f"3 ranks, from {origin}\n"
     assert [(output, status) for output, _, status in ends] == [(result * 2, 0), (result, 0)]
+
+
+@pytest.mark.heavy
+def test_a_launcher_that_is_started_again_rejoins(machines, tmp_path):
+    a, b, _ = machines
+    path, address = script(tmp_path, COUNT), f"{a.address}:29400"
+    with contextlib.ExitStack() as stack:
+
+        def start(machine, size, option):
+            command = [*machine.prefix, *CLI, "run", "-n", size, option, address, path]
+            return stack.enter_context(started(command, TOKEN, cwd=tmp_path))
+
+        first, other = start(a, 1, "--listen"), start(b, 2, "--join")
+        origin = members(tmp_path, 3)[0]
+        first.kill()
+        members(tmp_path, 2)
+        again = start(a, 2, "--listen")
+        members(tmp_path, 4)
+        ends = finish(tmp_path, other, again)
+    assert ends == [(f"4 ranks, from {origin}\n" * 2, "", 0)] * 2
 
 
 @pytest.mark.heavy
