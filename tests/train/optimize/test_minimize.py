@@ -11,6 +11,7 @@ from sklearn.linear_model import ElasticNet
 
 import pycollective as pc
 from pycollective import train
+from pycollective.train._optimize import lbfgs
 from tests import processes
 
 rng = np.random.default_rng(0)
@@ -38,7 +39,8 @@ MISTAKES = {
 }
 
 
-def job(comm):
+def job(comm, unsharded):
+    lbfgs.UNSHARDED_COORDINATES = unsharded
     fun, zeros, calls, results = squares(comm), np.zeros(20), [], {}
 
     def counted(w):
@@ -67,9 +69,14 @@ def job(comm):
     return results, set(np.diff(calls))
 
 
+@pytest.fixture(scope="module", params=[0, 20], ids=["sharded", "unsharded"])
+def unsharded(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def ranks():
-    return pc.run(job, 3, timeout=60)
+def ranks(unsharded):
+    return pc.run(job, 3, (unsharded,), timeout=60)
 
 
 def test_l2_gives_the_closed_form(ranks):
@@ -89,9 +96,9 @@ def test_l1_gives_scikit_learns_weights_and_zeros(ranks, name, l2):
     np.testing.assert_array_equal(result.x == 0, expected == 0)
 
 
-def test_ranks_get_the_same_bits_with_three_calls_a_point(ranks):
+def test_ranks_get_the_same_bits_with_few_calls_a_point(ranks, unsharded):
     for results, calls in ranks:
-        assert calls == {3}
+        assert calls == {1 if unsharded else 3}
         for name, result in results.items():
             first = ranks[0][0][name]
             assert (result.x.tobytes(), result.nit) == (first.x.tobytes(), first.nit)
