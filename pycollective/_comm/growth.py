@@ -95,7 +95,7 @@ def grow(old: Group, allreduce: Callable[[int, Any], int]) -> Group:
         lifecycle.close([old], error)
     else:
         with contextlib.suppress(PeerError):
-            lifecycle.close([old])
+            lifecycle.close([old], exiting=True)  # a receive that nothing matches must not wait
     return new
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from pycollective._bootstrap import launchers, network, pmi, supervisor_link
-from pycollective._bootstrap.bootstrap import Alone, Bootstrap
+from pycollective._bootstrap.bootstrap import Alone
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.mpi_bootstrap import MpiBootstrap
 from pycollective._bootstrap.newcomer import Newcomer
@@ -423,15 +423,4 @@ def _join_mpi(comm: "MPI.Intracomm", settings: Settings) -> Communicator:
         _log.info("rank %d: mpi4py hides MPI's functions, so hosts fall back to TCP", comm.rank)
     endpoint = Endpoint(key, comm.rank, comm.size, settings.silence_timeout, settings.encrypt)
     mpi_comm, in_world = bootstrap.comm if usable else None, mpi.load().COMM_WORLD.rank
-    return _assemble(endpoint, bootstrap, settings, mpi_comm, in_world)
-
-
-def _assemble(
-    endpoint: Endpoint,
-    bootstrap: Bootstrap,
-    settings: Settings,
-    mpi_comm: "MPI.Intracomm | None",
-    traced_as: int | None = None,
-) -> Communicator:
-    """For ranks that another system has brought together, and whose job cannot grow."""
-    return Communicator(assemble(endpoint, bootstrap, settings, mpi_comm, traced_as=traced_as))
+    return Communicator(assemble(endpoint, bootstrap, settings, mpi_comm, traced_as=in_world))

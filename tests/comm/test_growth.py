@@ -51,7 +51,9 @@ def test_members_keep_their_order_and_newcomers_follow(transport):
             name = f"via {old.rank}"
             guest = old.rank != 1 and pool.submit(lambda: check(pc.join(address), name))
             until(lambda: waiting_at(old) == bool(guest))
+            unmatched = old.irecv((old.rank + 1) % 3)
             comm = old.grow()
+            assert unmatched.cancelled() or unmatched.exception(10)
             assert pc.init() is comm and comm.address == address
             with pytest.raises(ValueError, match="closed"):
                 old.grow()
