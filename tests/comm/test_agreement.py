@@ -11,10 +11,10 @@ import random
 
 import pytest
 
-from pycollective._comm.agreement import Agreement
+from pycollective._comm.agreement import Agreement, Vote
 from pycollective._core.codes import Health
 
-CUT, END = "cut", "end"  # besides votes, what a connection can deliver
+CUT, END, CLOSED = "cut", "end", "closed"  # besides votes, what a connection can deliver
 
 
 class Died(Exception):
@@ -64,6 +64,9 @@ class Rank:
         if message is CUT:
             self.was_cut_by.add(sender)
             self.cut_off({sender})
+        elif message is CLOSED:
+            if sender not in self.was_cut_by:
+                self.seen[sender] = Health.GONE
         elif message is END:
             hosts = self.world.hosts
             if hosts[sender] == hosts[self.number] and sender not in self.was_cut_by:
@@ -76,7 +79,8 @@ class Rank:
     def run(self):
         if self.state == "busy":
             self.state = "voting"
-            self.agreement = Agreement(self.number, len(self.world.ranks), self, frozenset())
+            size = len(self.world.ranks)
+            self.agreement = Agreement(self.number, size, self, frozenset(), self.prepared)
         elif self.state == "connecting":
             self.connect()
         elif self.state == "voting":
@@ -219,3 +223,22 @@ def test_no_mix_of_deaths_resets_and_false_suspicions_gives_two_groups(seeds):
         world = World(seed, [World.kill, World.partition, World.suspect], hosts=3)
         split += bool(world.outcome() and any(rank.state == "stopped" for rank in world.ranks))
     assert split > len(seeds) / 10, "few jobs were split"
+
+
+def test_a_failure_during_a_commit_gives_one_outcome():
+    """Ranks that have passed the barrier move to the grown group, and close the old one."""
+    seeds, outcomes = range(300), collections.Counter()
+    for seed in seeds:
+        world = World(seed, [World.kill, World.partition, World.suspect], hosts=3)
+        rng, grown = world.rng, frozenset(range(len(world.ranks) + 1))
+        prepared = [rank for rank in world.ranks if rng.random() < 0.85]
+        for rank in prepared:
+            rank.prepared = grown
+            if prepared == world.ranks and rng.random() < 0.4:
+                rank.state, rank.result = "done", grown
+                for other in set(range(len(world.ranks))) - {rank.number}:
+                    if rng.random() < 0.5:
+                        world.post(rank.number, other, Vote(prepared=grown, decided=True))
+                    world.post(rank.number, other, CLOSED)
+        outcomes[world.outcome() == grown] += 1
+    assert min(outcomes[True], outcomes[False]) > len(seeds) / 5
