@@ -34,7 +34,7 @@ def test_without_torch_it_says_what_to_install():
 @needs_torch
 def test_every_call_agrees_with_gloo(tmp_path):
     done = run([*launcher("run", 3), JOBS / "torch_job.py", tmp_path], ENV, timeout=170)
-    assert done.stdout == "3 agree\n" * 3
+    assert done.stdout.count("3 agree\n") == 3  # some versions of Gloo print too
 
 
 @needs_torch

@@ -17,6 +17,9 @@ import pycollective as pc
 import pycollective.torch
 
 Op = dist.ReduceOp
+# Older versions of torch have only the second names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def values(*shape, dtype=torch.float32, salt=0):
@@ -65,7 +68,7 @@ def collectives(group, async_op):
     yield x
     call(dist.all_gather, parts := several(5, 3), values(5, 3))
     yield parts
-    call(dist.all_gather_single, x := values(2 * size, 3), values(2, 3))
+    call(all_gather_single, x := values(2 * size, 3), values(2, 3))
     yield x
     call(dist.gather, values(2, 3), parts := several(2, 3) if rank == size - 1 else None, root)
     yield parts
@@ -73,7 +76,7 @@ def collectives(group, async_op):
     yield x
     call(dist.reduce_scatter, x := values(2, 3), several(2, 3))
     yield x
-    call(dist.reduce_scatter_single, x := values(2, 3), values(2 * size, 3), Op.MAX)
+    call(reduce_scatter_single, x := values(2, 3), values(2 * size, 3), Op.MAX)
     yield x
     call(dist.all_to_all_single, x := values(2 * size, 3), values(2 * size, 3, salt=1))
     yield x
