@@ -6,7 +6,8 @@ Each step is checked against the serial result. It exits with 1 on a hang, on a 
 lost or repeated, if a rank ends that nobody harmed, or if a target is missed. Three hosts are
 network namespaces, which need root. The runs go side by side, each for --seconds.
 
-One rank is spared for the first half, so that a leak has time to show in it.
+One rank is spared for the first half, so that a leak has time to show in it. BENCH_PAUSE sets the
+seconds between steps; a longer one leaves cores for other work, and adds to the times.
 """
 
 import os

@@ -17,7 +17,7 @@ import pycollective as pc
 
 ROWS, WIDTH = 16, 1024
 # After each change come some steps without a pause, so that a fault finds the ranks inside a call.
-BURST, PAUSE = 15, 0.01
+BURST, PAUSE = 15, "0.01"
 DATA = np.random.default_rng(0).integers(2**63, size=(ROWS, WIDTH), dtype=np.uint64)
 
 
@@ -56,7 +56,7 @@ def main(folder, name):
             if state.step == first + 5:
                 tell("usage", size=comm.size, usage=usage())
             if state.step > first + BURST:
-                time.sleep(PAUSE)
+                time.sleep(float(os.environ.get("BENCH_PAUSE", PAUSE)))
         return state.step, zlib.crc32(state.w)
 
     tell("hello", name=name)
