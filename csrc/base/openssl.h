@@ -11,7 +11,6 @@ typedef struct bio_method_st BIO_METHOD;
 
 enum {
     TLS1_3_VERSION = 0x0304,
-    SSL_CTRL_SET_READ_AHEAD = 41,
     SSL_CTRL_SET_MIN_PROTO_VERSION = 123,
     SSL_VERIFY_PEER = 1,
     SSL_KEY_UPDATE_NOT_REQUESTED = 0,
@@ -43,7 +42,6 @@ typedef unsigned pc_psk_of_server(SSL *, const char *identity, unsigned char *ps
     X(int, SSL_CTX_set_ciphersuites, SSL_CTX *, const char *)                      \
     X(int, SSL_CTX_set_num_tickets, SSL_CTX *, size_t)                             \
     X(void, SSL_set_verify, SSL *, int, int (*)(int, void *))                      \
-    X(void, SSL_CTX_set_default_read_buffer_len, SSL_CTX *, size_t)                \
     X(void, SSL_CTX_set_psk_client_callback, SSL_CTX *, pc_psk_of_client *)        \
     X(void, SSL_CTX_set_psk_server_callback, SSL_CTX *, pc_psk_of_server *)        \
     X(SSL *, SSL_new, SSL_CTX *)                                                   \

@@ -61,6 +61,9 @@ static void bar_calls(void) {
 
 static void forget_calls(void) { calls_in_progress = 0; }
 
+/* Not in set_up, which may run under pc_lock: a fork waits for that lock while it holds the list of its handlers. */
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_calls); }
+
 /* What OpenSSL calls. Its own socket BIO would raise SIGPIPE, and make a system call for each record. */
 
 static int on_write(BIO *bio, const char *data, int size) {
@@ -133,7 +136,6 @@ static void set_up(void) {
     o->SSL_CTX_set_psk_client_callback(made, psk_of_client);
     o->SSL_CTX_set_psk_server_callback(made, psk_of_server);
     atexit(bar_calls);
-    pthread_atfork(NULL, NULL, forget_calls);
     context = made;
 }
 

@@ -49,8 +49,7 @@ cdef Plan plan_for(Engine e, const pc_task *task, int algorithm):
 
 
 cdef int raise_task_failure(Engine e, memory) except -1:
-    cdef pc_slots *slots = e.slots if e.slots else e.executor.team
-    if e.mpi is not None and e.mpi.handle.has_abandoned or slots and pc_slots_has_aborted(slots):
+    if e.mpi is not None and e.mpi.handle.has_abandoned or e.slots and pc_slots_has_aborted(e.slots):
         abandoned.append(memory)
     return e.raise_fault()
 

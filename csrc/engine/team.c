@@ -1,6 +1,7 @@
 #include "engine/team.h"
 
 #include "shm/collectives.h"
+#include "shm/gather.h"
 #include "shm/windows.h"
 
 static pc_block share_of(const pc_team *team, const pc_block *slice, int rank) {
@@ -21,12 +22,14 @@ int pc_team_reduce(const pc_team *team, pc_waiter *w, const pc_field *fields, co
     return pc_shm_collective(team->slots, w, &task);
 }
 
+/* Never by cross-memory attach: a failed reduction frees its output, and a copy to it might still be under way. */
 int pc_team_gather(const pc_team *team, pc_waiter *w, int root, const pc_block *slice, const char *own) {
     for (int rank = 0; rank < team->slots->size; rank++) {
         team->shares[rank] = share_of(team, slice, rank);
         team->shares[rank].in = rank == team->slots->rank ? own : NULL;
     }
-    pc_task task = {.collective = root < 0 ? PC_ALLGATHER : PC_GATHER, .root = root < 0 ? 0 : root, .blocks = team->shares};
-    int status = root < 0 && slice->size >= PC_WINDOW_BYTES ? pc_shm_allgather_windows(team->slots, w, &task) : PC_DECLINED;
-    return status == PC_DECLINED ? pc_shm_collective(team->slots, w, &task) : status;
+    bool all = root < 0;
+    pc_task task = {.collective = all ? PC_ALLGATHER : PC_GATHER, .root = all ? 0 : root, .blocks = team->shares};
+    int status = all && slice->size >= PC_WINDOW_BYTES ? pc_shm_allgather_windows(team->slots, w, &task) : PC_DECLINED;
+    return status == PC_DECLINED ? pc_shm_gather(team->slots, w, &task) : status;
 }

@@ -45,7 +45,9 @@ def default_token(spans_hosts: bool | None = None) -> str:
         path = local
     if path.stat().st_mode & 0o077:
         raise PermissionError(f"Other users can read the token in {path}. Run: chmod 600 {path}")
-    return path.read_text().strip()
+    if not (token := path.read_text().strip()):
+        raise CollectiveError(f"The token in {path} is empty. Delete the file to get a new one.")
+    return token
 
 
 def _make(path: Path) -> None:

@@ -116,6 +116,13 @@ def test_a_user_with_no_home_at_all(no_home):
         default_token(spans_hosts=True)
 
 
+def test_an_empty_token_file_is_refused(no_home):
+    """The key would be made of the job's ids alone, which anybody can guess."""
+    no_home.touch(0o600)
+    with pytest.raises(pc.CollectiveError, match="is empty"):
+        default_token()
+
+
 @pytest.mark.parametrize("kind", ["link", "another user's"])
 def test_a_token_file_that_is_not_our_own_is_not_used(no_home, kind):
     other = no_home.with_name("other")

@@ -11,6 +11,7 @@ import pytest
 import pycollective as pc
 from pycollective._schedules.selection import Link, Selector, cheapest
 from tests import hosts, long_link
+from tests.comm.test_resources import deny_cross_memory
 from tests.processes import ROOT, started
 from tests.serial import assert_same, assert_same_bits, fold
 
@@ -36,6 +37,7 @@ def run_on(placement, function):
 
 
 def long_reductions(comm):
+    deny_cross_memory(fatal=True)  # a late copy would land in a failed call's freed result
     assert comm._context.selector.schedule("allreduce", None, 0, 1 << 20).owners == 2
     for count in (33_001, 700_003):
         base = np.arange(count) % 1001

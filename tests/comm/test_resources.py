@@ -132,12 +132,13 @@ def test_64_ranks():
     assert pc.run(rank, 64) == [(64, 2, (rank - 1) % 64) for rank in range(64)]
 
 
-def deny_cross_memory():
+def deny_cross_memory(fatal=False):
     """A seccomp filter, as containers have, under which process_vm_readv and writev fail."""
     first = {"x86_64": 310, "aarch64": 270}[platform.machine()]
     load, equal, finish = 0x20, 0x15, 0x06
     steps = [(load, 0, 0, 0), (equal, 2, 0, first), (equal, 1, 0, first + 1)]
-    steps += [(finish, 0, 0, 0x7FFF0000), (finish, 0, 0, 0x50000 | errno.EPERM)]
+    verdict = 0x80000000 if fatal else 0x50000 | errno.EPERM
+    steps += [(finish, 0, 0, 0x7FFF0000), (finish, 0, 0, verdict)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     prctl = ctypes.CDLL(None).prctl
     prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_ulong]
