@@ -37,7 +37,6 @@ def run_on(placement, function):
 
 
 def long_reductions(comm):
-    deny_cross_memory(fatal=True)  # a late copy would land in a failed call's freed result
     assert comm._context.selector.schedule("allreduce", None, 0, 1 << 20).owners == 2
     for count in (33_001, 700_003):
         base = np.arange(count) % 1001
@@ -55,6 +54,10 @@ def long_reductions(comm):
         assert (comm.allreduce(shared, out=shared) == total).all()
         parts = comm.allreduce((x.astype(np.int32), comm.rank, x.astype(np.float32)))
         assert_same(parts, (total.astype(np.int32), 21, total.astype(np.float32)))
+
+    deny_cross_memory(fatal=True)  # a late copy would land in a failed call's freed result
+    result = comm.reduce(np.ones(16 << 20, np.uint8))  # whose shares are long enough for one
+    assert comm.rank or (result == comm.size).all()
 
     noise = np.random.default_rng(comm.rank).normal(size=700_003)
     far = comm.split(0)
