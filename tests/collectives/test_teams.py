@@ -11,6 +11,7 @@ import pytest
 import pycollective as pc
 from pycollective._schedules.selection import Link, Selector, cheapest
 from tests import hosts, long_link
+from tests.comm.test_resources import deny_cross_memory
 from tests.processes import ROOT, started
 from tests.serial import assert_same, assert_same_bits, fold
 
@@ -53,6 +54,10 @@ def long_reductions(comm):
         assert (comm.allreduce(shared, out=shared) == total).all()
         parts = comm.allreduce((x.astype(np.int32), comm.rank, x.astype(np.float32)))
         assert_same(parts, (total.astype(np.int32), 21, total.astype(np.float32)))
+
+    deny_cross_memory(fatal=True)  # a late copy would land in a failed call's freed result
+    result = comm.reduce(np.ones(16 << 20, np.uint8))  # whose shares are long enough for one
+    assert comm.rank or (result == comm.size).all()
 
     noise = np.random.default_rng(comm.rank).normal(size=700_003)
     far = comm.split(0)
