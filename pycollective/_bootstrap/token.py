@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import hmac
 import os
 import secrets
 import stat
@@ -48,6 +49,13 @@ def default_token(spans_hosts: bool | None = None) -> str:
     if not (token := path.read_text().strip()):
         raise CollectiveError(f"The token in {path} is empty. Delete the file to get a new one.")
     return token
+
+
+def derived_token(label: str) -> str:
+    """Returns a job's token, which the user's other hosts can work out from the public `label`.
+    With no label it is the user's own."""
+    own = default_token(spans_hosts=True)
+    return hmac.new(key_of(own), label.encode(), "sha256").hexdigest() if label else own
 
 
 def _make(path: Path) -> None:

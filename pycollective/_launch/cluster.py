@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from pycollective._bootstrap import cores, network
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.port import is_unspecified
+from pycollective._bootstrap.token import derived_token
 from pycollective._launch import status_relay, torchrun
 from pycollective._launch.remote import RemoteHost, open_listener
 from pycollective._launch.supervisor import Supervisor
@@ -82,7 +84,10 @@ def start(
     if all(is_here(one.host) for one in places):
         supervisor.env = env
         return supervisor.start_here(command, stdin=True)
-    remote, growth = {}, supervisor.growth
+    remote, growth, label = {}, supervisor.growth, None
+    if not ssh:
+        label = "" if growth.listen or growth.join else secrets.token_hex(16)
+        env["PYCOLLECTIVE_TOKEN"] = derived_token(label)
     for host, ranks in (one for one in places if not is_here(one.host)):
         listen = growth.listen if 0 in ranks and not growth.join else None
         remote[host] = RemoteHost(host, ranks, ssh, supervisor.loop, supervisor.handle, listen)
@@ -106,7 +111,7 @@ def start(
         own = env | {"PYCOLLECTIVE_ADDRESS": given or str(Address(address, (port or 0,)))}
         own |= torchrun.host_variables(number, address, store_port)
         if host in remote:
-            remote[host].start(arguments, own)
+            remote[host].start(arguments, own, label)
         else:
             local[host].start(ranks, command, own, listener, stdin=True)
     if listener:

@@ -3,6 +3,9 @@
 The launcher and the agent exchange lines of JSON. The command, its arguments and the token travel
 that way too, so no shell parses them and no process list shows them. The agent forwards its ranks'
 events, and kills the ranks when its input ends.
+
+In a Slurm allocation srun starts the agent. It encrypts nothing, so it is given only a label from
+which the agent derives the token.
 """
 
 import base64
@@ -19,6 +22,7 @@ from typing import Any
 from pycollective._bootstrap import network
 from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.rendezvous import listen_at
+from pycollective._bootstrap.token import derived_token
 from pycollective._diagnostics import finding
 from pycollective._errors import CollectiveError
 from pycollective._launch import allocation
@@ -97,8 +101,12 @@ class RemoteHost:
             while data:  # unbuffered, since a signal handler may get here too
                 data = data[os.write(self._ssh.stdin.fileno(), data) :]
 
-    def start(self, arguments: Sequence[str], env: dict[str, str]) -> None:
-        self._send({"ranks": self.ranks, "arguments": arguments, "env": env, "cwd": os.getcwd()})
+    def start(self, arguments: Sequence[str], env: dict[str, str], label: str | None) -> None:
+        """With a `label`, the token in `env` is not sent."""
+        if label is not None:
+            env = {name: value for name, value in env.items() if name != "PYCOLLECTIVE_TOKEN"}
+        job = {"arguments": arguments, "env": env, "label": label, "cwd": os.getcwd()}
+        self._send({"ranks": self.ranks, **job})
 
     def replace(self, rank: int, env: dict[str, str]) -> None:
         self.ranks += [] if rank in self.ranks else [rank]
@@ -167,6 +175,8 @@ def agent(listen: str | None) -> None:
         if not os.path.isdir(request["cwd"]):
             sys.exit(f"pycollective: this host has no folder {request['cwd']}")
         os.chdir(request["cwd"])
+        if request["label"] is not None:
+            request["env"]["PYCOLLECTIVE_TOKEN"] = derived_token(request["label"])
         host.start(
             request["ranks"], lambda rank: (request["arguments"], ()), request["env"], listener
         )

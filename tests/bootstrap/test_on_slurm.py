@@ -1,8 +1,10 @@
 """Jobs on a real Slurm, with a login node and two nodes."""
 
+import os
 import pty
 import select
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -115,6 +117,19 @@ def test_run_from_the_login_node(slurm, job):
     env = {"SSH_CONNECTION": "10.77.0.8 1 10.77.0.9 22", "SLURM_LABELIO": "1"}
     done = slurm.run(["salloc", "-N2", *CLI, "run", "-n", 3, *job, word], env)
     assert done.stdout == f"node1 node1 node2 shm+tcp {word}\n"
+
+
+def test_srun_never_carries_the_token(slurm, tmp_path):
+    srun = tmp_path / "srun"
+    srun.write_text(f"""#!/bin/bash
+        env >> {tmp_path}/carried; echo "$@" >> {tmp_path}/carried
+        exec {shutil.which("srun")} "$@" < <(tee -a {tmp_path}/carried)""")
+    srun.chmod(0o755)
+    path = script(tmp_path, "print(pc.init().allgather(os.environ['PYCOLLECTIVE_TOKEN'])[0])")
+    watched = ["env", f"PATH={tmp_path}:{os.environ['PATH']}"]
+    (token,) = set(slurm.run(["salloc", "-N2", *watched, *CLI, "run", path]).stdout.split())
+    carried = (tmp_path / "carried").read_text()
+    assert path.name in carried and token not in carried
 
 
 def test_run_in_a_heterogeneous_allocation_with_a_failure(slurm, tmp_path):
