@@ -68,9 +68,9 @@ def at_step(number, fault, folder, methods):
             fault()
 
     def wrap(method):
-        def call(*arguments):
+        def call(*arguments, **keywords):
             step()
-            result = method(*arguments)
+            result = method(*arguments, **keywords)
             step()
             return result
 
