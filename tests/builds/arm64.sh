@@ -35,10 +35,14 @@ make_environment() {
     chmod +x "$venv/bin/python"
     ln -sf "$(command -v mpirun)" "$(command -v hydra_pmi_proxy)" "$venv/bin" # the launcher need not be emulated
     python tests/builds/requirements.py > "$folder/requirements.txt"
-    python -m pip install --quiet --upgrade --target "$packages" --python-version "${name#python}" \
-        --only-binary :all: --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 \
-        --requirement "$folder/requirements.txt" mpich ml_dtypes psutil pytest pytest-mpi pytest-timeout
-    ln -sf "$packages"/lib/libmpi.so* "$venv/lib"
+    local wheels=(--quiet --python-version "${name#python}" --only-binary :all:
+        --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64)
+    python -m pip install "${wheels[@]}" --upgrade --target "$packages" \
+        --requirement "$folder/requirements.txt" ml_dtypes psutil pytest pytest-mpi pytest-timeout
+    python -m pip download "${wheels[@]}" --dest "$folder/mpich" mpich # --target would drop its libraries
+    python -m zipfile --extract "$folder"/mpich/*.whl "$folder/mpich"
+    cp -r "$folder"/mpich/*.data/data/lib "$venv"
+    rm -r "$folder/mpich"
     touch "$venv/.installed"
 }
 
