@@ -67,6 +67,7 @@ diff "$folder/x86_64.txt" "$folder/arm64.txt"
 echo "$(wc -l < "$folder/arm64.txt") kernels give the same bits"
 
 echo "==> Testing"
+export MPIR_CVAR_CH4_CMA_ENABLE=0 UCX_TLS=self,posix # the emulator has no process_vm_readv
 suite="tests/core/test_kernels.py tests/test_conformance.py::test_processes[{shm,tcp,mpi}-2]"
 set -f
 eval "set -- ${TESTS:-$suite}"
