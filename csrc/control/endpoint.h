@@ -10,6 +10,7 @@
  *     peers        the other ranks of the job: heartbeats, and who is dead or cut off
  *     thread       the poll loop
  *     endpoint     the interface to all of those, for other threads
+ *     beacon       keeps a connection to the job's first address
  *     monitor      one communicator's calls and first fault; gets events through handlers.h
  *     membership   what recovery needs after a fault
  *     wait         waits that end on a fault or a timeout

@@ -29,7 +29,7 @@ enum {
 };
 
 typedef struct {
-    uint64_t scope; /* the job for a control socket, 0 for a join, else the communicator */
+    uint64_t scope; /* the job for a control socket, who dials for a join (0 is a founder), else the communicator */
     int32_t purpose;
     int32_t rank; /* the dialer's, in the job */
 } pc_hello;

@@ -13,6 +13,10 @@
 
 #include "base/platform.h"
 
+#ifndef POLLRDHUP
+#define POLLRDHUP POLLHUP
+#endif
+
 enum { UNAUTHENTICATED_LIMIT = 128 };
 
 /* Over TCP the dialer speaks first: it starts TLS, or sends one of the first two bytes. These only save a wrong start.
@@ -298,12 +302,18 @@ static bool is_connected_to_itself(int fd) {
            !memcmp(&ends[0], &ends[1], sizeof *ends);
 }
 
+/* Is it a newcomer's or a beacon's, which nobody needs once its dialer has hung up? */
+static bool is_caller(const pc_socket *s) {
+    const pc_hello *hello = &s->handshake.proof.hello;
+    return !s->dialed && hello->purpose == PC_FOR_JOIN && hello->scope != 0;
+}
+
 short pc_socket_events(const pc_socket *s, double now) {
     switch (s->state) {
     case PC_LISTENING: return now < s->deadline ? 0 : POLLIN;
     case PC_CONNECTING: return POLLOUT;
     case PC_OPEN: return s->out.size ? POLLIN | POLLOUT : POLLIN;
-    case PC_PARKED:
+    case PC_PARKED: return is_caller(s) ? POLLRDHUP : 0;
     case PC_CLOSED: return 0;
     default: return POLLIN;
     }
@@ -337,6 +347,7 @@ int pc_socket_serve(pc_socket *s, const pc_job *job) {
     case PC_OPEN:
         pc_socket_flush(s);
         return read_more(s);
+    case PC_PARKED: return is_caller(s) ? ECONNRESET : PC_NO_EVENT;
     default: return PC_NO_EVENT;
     }
 }

@@ -9,6 +9,10 @@ cdef extern from "control/addresses.h":
     bint pc_address_parse(pc_address *address, const char *host, size_t size, int port)
     int pc_interface_describe(const ifaddrs *entry, char *host, size_t capacity)
 
+cdef extern from "control/beacon.h" nogil:
+    void pc_beacon_run(pc_endpoint *endpoint, const char *host, const unsigned short *ports, int port_count,
+                       uint64_t scope, const char *message, size_t size, int stop)
+
 FOR_JOIN = PC_FOR_JOIN
 FOR_SEGMENT = PC_FOR_SEGMENT
 
@@ -108,6 +112,15 @@ cdef class Endpoint:
         cdef Connection connection = Connection()
         connection.native = native
         return rank, connection
+
+    def beacon(self, const char *host, bytes ports not None, uint64_t scope, bytes message not None, int stop):
+        """Runs control/beacon.h until the descriptor `stop` is readable. `ports` holds native 16-bit numbers."""
+        cdef const char *numbers = ports
+        cdef const char *data = message
+        cdef int count = len(ports) // 2
+        cdef size_t size = len(message)
+        with nogil:
+            pc_beacon_run(self.endpoint, host, <const unsigned short *>numbers, count, scope, data, size, stop)
 
     def refusal(self, int rank):
         """Returns the code for why a process that has the key could not join as `rank`, or 0."""

@@ -1,9 +1,12 @@
 """Connections between a running job and the processes that want to join it."""
 
+import array
 import contextlib
 import itertools
+import os
 import random
 import socket
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,6 +24,11 @@ FOUNDER, NEWCOMER, MEMBER = range(3)
 PARALLEL_DIALS = 32
 
 
+def _framed(message: dict[str, Any]) -> bytes:
+    data: bytes = msgpack.packb(message)
+    return len(data).to_bytes(4, "little") + data
+
+
 class Link:
     """Carries messages in the rendezvous's format. Its methods raise OSError if it is broken."""
 
@@ -33,9 +41,8 @@ class Link:
         return network.plain(self._connection.getsockname()[0])
 
     def send(self, message: dict[str, Any], seconds: float) -> None:
-        data = msgpack.packb(message)
         self._connection.settimeout(seconds)
-        self._connection.sendall(len(data).to_bytes(4, "little") + data)
+        self._connection.sendall(_framed(message))
 
     def receive(self, seconds: float) -> dict[str, Any]:
         """After a TimeoutError, a later call goes on with the same message."""
@@ -72,14 +79,36 @@ def targets(addresses: Iterable[Address]) -> list[tuple[str, int]]:
     return found
 
 
+class Beacon:
+    """Tells whoever listens at `home` of a member's port, even while that member holds the GIL."""
+
+    def __init__(self, key: bytes, settings: Settings, home: Address, port: str) -> None:
+        stop, self._stop = os.pipe()
+        endpoint = Endpoint(key, 0, 4 * len(home.ports), settings.silence_timeout, settings.encrypt)
+        host, ports = home.host.encode("idna"), array.array("H", home.ports).tobytes()
+
+        def run() -> None:
+            endpoint.beacon(host, ports, MEMBER, _framed({"members": [port]}), stop)
+            endpoint.release()
+            os.close(stop)
+
+        self._thread = threading.Thread(target=run, name="pycollective beacon", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        if self._thread.is_alive():  # which it is not in a forked child
+            os.write(self._stop, b".")
+        os.close(self._stop)
+        self._thread.join(1)  # longer only if it is resolving a name
+
+
 class Dialer:
     """Dials several addresses at once, so that one that never answers delays no other."""
 
-    def __init__(self, key: bytes, settings: Settings, scope: int) -> None:
+    def __init__(self, key: bytes, settings: Settings) -> None:
         self._endpoint = Endpoint(
             key, 0, PARALLEL_DIALS, settings.silence_timeout, settings.encrypt
         )
-        self._scope = scope
         self._pending: dict[tuple[str, int], int] = {}  # to the rank that stands for each
 
     @property
@@ -94,13 +123,13 @@ class Dialer:
             random.SystemRandom().sample(fresh, len(fresh)), free, strict=False
         ):
             self._endpoint.locate(slot, target)
-            self._endpoint.dial(slot, FOR_JOIN, self._scope)
+            self._endpoint.dial(slot, FOR_JOIN, NEWCOMER)
             self._pending[target] = slot
 
     def outcomes(self) -> Iterator[tuple[tuple[str, int], Link | OSError]]:
         for target, slot in list(self._pending.items()):
             try:
-                if not (taken := self._endpoint.take(slot, FOR_JOIN, self._scope, dialed=True)):
+                if not (taken := self._endpoint.take(slot, FOR_JOIN, NEWCOMER, dialed=True)):
                     continue
                 outcome: Link | OSError = Link(taken[1])
             except OSError as error:

@@ -120,7 +120,7 @@ class Newcomer:
     def _dial(self, deadline: float, once: bool = False) -> Link | None:
         """Returns a link to the first port that answers."""
         due, refused_since, given, wanted = 0.0, dict[tuple[str, int], float](), [], []
-        with contextlib.closing(Dialer(self.key, self.settings, links.NEWCOMER)) as dialer:
+        with contextlib.closing(Dialer(self.key, self.settings)) as dialer:
             for _ in ticks(deadline):
                 if (now := time.monotonic()) >= due:
                     given, members = links.targets([self._address]), self._known_members()

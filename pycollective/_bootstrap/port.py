@@ -2,8 +2,8 @@
 
 Every member has one, and tells those who wait there of all the others, so the loss of a rank
 strands nobody. One member also listens at the job's *home*: the address at which its first rank 0
-did. If that member is lost, another on its host takes the address over. Members elsewhere keep
-dialling it, so that a process which starts there as rank 0 learns that the job is running already.
+did. If that member is lost, another on its host takes the address over. Each other member keeps a
+beacon on it, so that a process which starts there as rank 0 learns that the job is running already.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any
 
 from pycollective._bootstrap import links, network
 from pycollective._bootstrap.launchers import Address
-from pycollective._bootstrap.links import Dialer, Link
+from pycollective._bootstrap.links import Beacon, Link
 from pycollective._bootstrap.rendezvous import listen_at
 from pycollective._bootstrap.settings import Settings
 from pycollective._bootstrap.token import default_token, key_of
@@ -26,6 +26,7 @@ from pycollective._version import VERSION
 
 POLL_SECONDS = 0.1
 GREETING_SECONDS = 0.5  # between the greetings that tell a waiting newcomer that we are alive
+SWEEP_SECONDS = 60  # between closings of the beacons' connections, as some hosts may have vanished
 SEND_SECONDS = 0.01  # a greeting blocks only if the newcomer has not read the earlier ones
 
 _RUNNING = (
@@ -76,8 +77,9 @@ class Port:
         self._lock = threading.RLock()
         self._waiting: list[Link] = []
         self._refused: list[Link] = []
+        self._swept = time.monotonic()
         self._endpoint: Endpoint | None = None
-        self._dialer: Dialer | None = None
+        self._beacon: Beacon | None = None
 
     def open(self) -> None:
         if self._endpoint is not None:
@@ -98,6 +100,8 @@ class Port:
         self._thread = threading.Thread(
             target=self._serve, args=(self._closing,), name="pycollective port", daemon=True
         )
+        if self.home and not self.is_home:
+            self._beacon = Beacon(self.key, self.settings, self.home, self.address)
         self._thread.start()
 
     def _listen(self, listener: socket.socket) -> int:
@@ -145,32 +149,25 @@ class Port:
                     self._waiting, greeted = self._greet(self._waiting), time.monotonic()
                 self.has_newcomers()
                 self._refuse_others()
-                self._seek_home(targets)
+                if targets and _is_here(targets[0][0]) and self._take_home():
+                    self._stop_beacon()
 
     def _refuse_others(self) -> None:
         """A founder's connection is kept for a moment, since closing it might discard our reply."""
         assert self._endpoint is not None
-        links.turn_away(self._endpoint, links.MEMBER)
+        if time.monotonic() > self._swept + SWEEP_SECONDS:
+            links.turn_away(self._endpoint, links.MEMBER)
+            self._swept = time.monotonic()
         for link in self._refused:
             link.close()
         self._refused = list(links.accepted(self._endpoint, links.FOUNDER))
         for link in self._refused:
             _tell(link, {"error": ["PeerError", _RUNNING.format(self.home), []]})
 
-    def _seek_home(self, targets: list[tuple[str, int]]) -> None:
-        if not targets or (_is_here(targets[0][0]) and self._take_home()):
-            return self._stop_dialling()
-        self._dialer = self._dialer or Dialer(self.key, self.settings, links.MEMBER)
-        for _, outcome in self._dialer.outcomes():
-            if isinstance(outcome, Link):
-                _tell(outcome, {"members": [self.address, *self.members]})
-                outcome.close()
-        self._dialer.dial(targets)
-
-    def _stop_dialling(self) -> None:
-        if self._dialer is not None:
-            self._dialer.close()
-            self._dialer = None
+    def _stop_beacon(self) -> None:
+        if self._beacon is not None:
+            self._beacon.close()
+            self._beacon = None
 
     def close(self, finished: bool = False) -> None:
         """`finished` tells those who wait that the job's work is done."""
@@ -184,7 +181,7 @@ class Port:
                 _tell(link, {"finished": True})
             for link in (*self._waiting, *self._refused):
                 link.close()
-            self._stop_dialling()
+            self._stop_beacon()
             self._endpoint.release()
             self._endpoint, self._waiting, self._refused, self.is_home = None, [], [], False
         self._thread.join(1)  # longer only if it is resolving a name

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveError, MismatchError, PeerError
 
 # That a rank 0 which may have been started again waits to be dialled by the job's survivors.
-LISTEN_SECONDS = 5 * POLL_SECONDS
+LISTEN_SECONDS = 1
 
 
 def found(
@@ -74,9 +75,10 @@ def found_or_join(
     """For a process that cannot tell whether it is the first to have been started as `rank`."""
     newcomer = Newcomer(address, key, settings, launched=True)
     listens = rank == 0 and not supervisor_link.is_founder()
-    listens_until = time.monotonic() + LISTEN_SECONDS * listens
 
     def watch(endpoint: Endpoint) -> None:
+        nonlocal listens_until  # counted from the first call, when rank 0's port has opened
+        listens_until = min(listens_until, time.monotonic() + LISTEN_SECONDS * listens)
         for _ in ticks(listens_until):
             for link in links.accepted(endpoint, links.MEMBER):
                 with contextlib.closing(link), contextlib.suppress(OSError):
@@ -85,6 +87,7 @@ def found_or_join(
 
     doubtful, was_in_use = listener is None and not supervisor_link.is_founder(), False
     while not (doubtful and newcomer.finds_job()):
+        listens_until = math.inf
         try:
             return found(address, size, rank, key, settings, listener, True, watch)
         except _AlreadyRunning:

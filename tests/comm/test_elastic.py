@@ -1,6 +1,7 @@
 """elastic, with no launcher: ranks are killed, stopped and started again at every point."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
@@ -13,6 +14,7 @@ import pytest
 import pycollective as pc
 from pycollective._bootstrap import port
 from pycollective._bootstrap.links import Link
+from pycollective._bootstrap.newcomer import Newcomer
 from pycollective._collectives.context import Context
 from pycollective._comm import founding, growth, lifecycle, recovery
 from pycollective._comm.group import Group
@@ -219,6 +221,41 @@ def test_ranks_that_are_started_again_rejoin(tmp_path, takeover):
         until(lambda: runs_at(tmp_path, 3, *again))
         outcomes = finish(tmp_path, [added, *again])
     assert outcomes == [(outcomes[0][0], "first", 3)] * 3
+
+
+def test_no_second_job_starts_while_the_survivor_holds_the_gil(tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+
+    def busy():
+        restore = Commits.restore
+
+        def hold(commits, state):
+            Commits.restore, libc = restore, ctypes.PyDLL(None)  # whose calls keep the GIL
+            libc.mkdir(bytes(tmp_path / "busy"), 0o700)
+            libc.open(bytes(gate), os.O_RDONLY)
+            restore(commits, state)
+
+        Commits.restore = hold
+        return count(tmp_path, "added")
+
+    def again():
+        join, finds_job = growth.join, Newcomer.finds_job
+        growth.join = lambda newcomer: (tmp_path / "joining").touch() or join(newcomer)
+        # The time before its port opens, as with a slow name server, must not count.
+        Newcomer.finds_job = lambda self: time.sleep(founding.LISTEN_SECONDS) or finds_job(self)
+        return count(tmp_path, "again")
+
+    with Crowd(1) as crowd:
+        founder, added = crowd.start(hasty(count, tmp_path, "first"), 0), crowd.start(busy)
+        until((tmp_path / "busy").exists)
+        founder.kill()
+        founder = crowd.start(again, 0)
+        until(lambda: (tmp_path / "joining").exists() or runs_at(tmp_path, 1, founder))
+        assert not runs_at(tmp_path, 1, founder)
+        gate.write_bytes(b"")
+        until(lambda: runs_at(tmp_path, 2, founder))
+        outcomes = finish(tmp_path, [added, founder])
+    assert outcomes == [(outcomes[0][0], "first", 2)] * 2
 
 
 def test_a_founder_that_is_lost_before_the_start_is_waited_for(tmp_path):
