@@ -59,6 +59,7 @@ class Newcomer:
         self.members: list[str] = []  # the addresses of their ports, as last heard
         self.problem = "no answer"
         self.finished = False  # a member has said that the job's work is done
+        self.met_silence = False  # the last port proved the token, but was too busy to greet us
         self._link: Link | None = None
 
     def close(self) -> None:
@@ -69,7 +70,7 @@ class Newcomer:
     def finds_job(self) -> bool:
         """Dials once, and says whether a member has greeted us."""
         deadline = min(self.deadline, time.monotonic() + ANSWER_SECONDS)
-        self._link = self._dial(deadline, once=True)
+        self._link, self.met_silence = self._dial(deadline, once=True), False
         return self._link is not None and self._hear(ANSWER_SECONDS) is not None
 
     def await_invitation(self) -> Sponsored:
@@ -97,7 +98,8 @@ class Newcomer:
             message = self._link.receive(min(seconds, max(self.deadline - time.monotonic(), 1e-3)))
             if "roll call" in message:
                 self._link.send({"present": True}, seconds)
-        except OSError:
+        except OSError as error:
+            self.met_silence = isinstance(error, TimeoutError)
             self.close()
             return None
         if "finished" in message:

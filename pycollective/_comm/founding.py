@@ -74,7 +74,7 @@ def found_or_join(
 ) -> Group:
     """For a process that cannot tell whether it is the first to have been started as `rank`."""
     newcomer = Newcomer(address, key, settings, launched=True)
-    listens = rank == 0 and not supervisor_link.is_founder()
+    listens, listens_until = rank == 0 and not supervisor_link.is_founder(), math.inf
 
     def watch(endpoint: Endpoint) -> None:
         nonlocal listens_until  # counted from the first call, when rank 0's port has opened
@@ -95,7 +95,8 @@ def found_or_join(
         except CollectiveError as error:
             in_use = getattr(error.__cause__, "errno", None) == errno.EADDRINUSE
             twice = isinstance(error, MismatchError) and len(error.ranks) == 1  # one was replaced
-            passing = isinstance(error, PeerError) or twice or (in_use and not was_in_use)
+            maybe_ours = in_use and (newcomer.met_silence or not was_in_use)
+            passing = isinstance(error, PeerError) or twice or maybe_ours
             if not passing or time.monotonic() > newcomer.deadline:
                 raise
             doubtful, was_in_use = True, in_use

@@ -9,10 +9,11 @@ import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import pycollective as pc
-from pycollective._bootstrap import port
+from pycollective._bootstrap import newcomer, port
 from pycollective._bootstrap.links import Link
 from pycollective._bootstrap.newcomer import Newcomer
 from pycollective._collectives.context import Context
@@ -223,36 +224,60 @@ def test_ranks_that_are_started_again_rejoin(tmp_path, takeover):
     assert outcomes == [(outcomes[0][0], "first", 3)] * 3
 
 
+def busy(folder, initial):
+    """Holds the GIL from when it makes the file `busy` until the pipe `gate` is opened."""
+    restore = Commits.restore
+
+    def hold(commits, state):
+        Commits.restore, libc = restore, ctypes.PyDLL(None)  # whose calls keep the GIL
+        os.mkfifo(folder / "gate")
+        libc.mkdir(bytes(folder / "busy"), 0o700)
+        libc.open(bytes(folder / "gate"), os.O_RDONLY)
+        restore(commits, state)
+
+    Commits.restore = hold
+    return count(folder, initial)
+
+
+def test_rank_0_waits_for_a_busy_member_that_has_its_address(tmp_path):
+    def again():
+        newcomer.ANSWER_SECONDS, finds_job, tries = 0.5, Newcomer.finds_job, itertools.count()
+        Newcomer.finds_job = lambda self: (
+            (tmp_path / f"try{next(tries)}").touch() or finds_job(self)
+        )
+        return count(tmp_path, "again")
+
+    with Crowd(1) as crowd:
+        member = crowd.start(hasty(busy, tmp_path, "first"), 0)
+        until((tmp_path / "busy").exists)
+        descriptors = psutil.Process(member.process.pid).num_fds
+        before, restarted = descriptors(), crowd.start(again, 0)
+        until(lambda: (tmp_path / "try3").exists() or not restarted.process.is_alive())
+        assert restarted.process.is_alive(), restarted.outcome()
+        until(lambda: descriptors() <= before + 1)  # it keeps none that was hung up
+        (tmp_path / "gate").write_bytes(b"")
+        until(lambda: runs_at(tmp_path, 2, restarted))
+        outcomes = finish(tmp_path, [member, restarted])
+    assert outcomes == [(outcomes[0][0], "first", 2)] * 2
+
+
 def test_no_second_job_starts_while_the_survivor_holds_the_gil(tmp_path):
-    os.mkfifo(gate := tmp_path / "gate")
-
-    def busy():
-        restore = Commits.restore
-
-        def hold(commits, state):
-            Commits.restore, libc = restore, ctypes.PyDLL(None)  # whose calls keep the GIL
-            libc.mkdir(bytes(tmp_path / "busy"), 0o700)
-            libc.open(bytes(gate), os.O_RDONLY)
-            restore(commits, state)
-
-        Commits.restore = hold
-        return count(tmp_path, "added")
-
     def again():
         join, finds_job = growth.join, Newcomer.finds_job
-        growth.join = lambda newcomer: (tmp_path / "joining").touch() or join(newcomer)
+        growth.join = lambda one: (tmp_path / "joining").touch() or join(one)
         # The time before its port opens, as with a slow name server, must not count.
         Newcomer.finds_job = lambda self: time.sleep(founding.LISTEN_SECONDS) or finds_job(self)
         return count(tmp_path, "again")
 
     with Crowd(1) as crowd:
-        founder, added = crowd.start(hasty(count, tmp_path, "first"), 0), crowd.start(busy)
+        founder = crowd.start(hasty(count, tmp_path, "first"), 0)
+        added = crowd.start(lambda: busy(tmp_path, "added"))
         until((tmp_path / "busy").exists)
         founder.kill()
         founder = crowd.start(again, 0)
         until(lambda: (tmp_path / "joining").exists() or runs_at(tmp_path, 1, founder))
         assert not runs_at(tmp_path, 1, founder)
-        gate.write_bytes(b"")
+        (tmp_path / "gate").write_bytes(b"")
         until(lambda: runs_at(tmp_path, 2, founder))
         outcomes = finish(tmp_path, [added, founder])
     assert outcomes == [(outcomes[0][0], "first", 2)] * 2
