@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from pycollective._core.polling import ticks
 from pycollective._errors import CollectiveError, MismatchError, PeerError
 
 # That a rank 0 which may have been started again waits to be dialled by the job's survivors.
-LISTEN_SECONDS = 5 * POLL_SECONDS
+LISTEN_SECONDS = 1
 
 
 def found(
@@ -73,10 +74,11 @@ def found_or_join(
 ) -> Group:
     """For a process that cannot tell whether it is the first to have been started as `rank`."""
     newcomer = Newcomer(address, key, settings, launched=True)
-    listens = rank == 0 and not supervisor_link.is_founder()
-    listens_until = time.monotonic() + LISTEN_SECONDS * listens
+    listens, listens_until = rank == 0 and not supervisor_link.is_founder(), math.inf
 
     def watch(endpoint: Endpoint) -> None:
+        nonlocal listens_until  # counted from the first call, when rank 0's port has opened
+        listens_until = min(listens_until, time.monotonic() + LISTEN_SECONDS * listens)
         for _ in ticks(listens_until):
             for link in links.accepted(endpoint, links.MEMBER):
                 with contextlib.closing(link), contextlib.suppress(OSError):
@@ -85,6 +87,7 @@ def found_or_join(
 
     doubtful, was_in_use = listener is None and not supervisor_link.is_founder(), False
     while not (doubtful and newcomer.finds_job()):
+        listens_until = math.inf
         try:
             return found(address, size, rank, key, settings, listener, True, watch)
         except _AlreadyRunning:
@@ -92,7 +95,8 @@ def found_or_join(
         except CollectiveError as error:
             in_use = getattr(error.__cause__, "errno", None) == errno.EADDRINUSE
             twice = isinstance(error, MismatchError) and len(error.ranks) == 1  # one was replaced
-            passing = isinstance(error, PeerError) or twice or (in_use and not was_in_use)
+            maybe_ours = in_use and (newcomer.met_silence or not was_in_use)
+            passing = isinstance(error, PeerError) or twice or maybe_ours
             if not passing or time.monotonic() > newcomer.deadline:
                 raise
             doubtful, was_in_use = True, in_use

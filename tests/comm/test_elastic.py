@@ -1,6 +1,7 @@
 """elastic, with no launcher: ranks are killed, stopped and started again at every point."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
@@ -8,11 +9,13 @@ import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import pycollective as pc
-from pycollective._bootstrap import port
+from pycollective._bootstrap import newcomer, port
 from pycollective._bootstrap.links import Link
+from pycollective._bootstrap.newcomer import Newcomer
 from pycollective._collectives.context import Context
 from pycollective._comm import founding, growth, lifecycle, recovery
 from pycollective._comm.group import Group
@@ -219,6 +222,65 @@ def test_ranks_that_are_started_again_rejoin(tmp_path, takeover):
         until(lambda: runs_at(tmp_path, 3, *again))
         outcomes = finish(tmp_path, [added, *again])
     assert outcomes == [(outcomes[0][0], "first", 3)] * 3
+
+
+def busy(folder, initial):
+    """Holds the GIL from when it makes the file `busy` until the pipe `gate` is opened."""
+    restore = Commits.restore
+
+    def hold(commits, state):
+        Commits.restore, libc = restore, ctypes.PyDLL(None)  # whose calls keep the GIL
+        os.mkfifo(folder / "gate")
+        libc.mkdir(bytes(folder / "busy"), 0o700)
+        libc.open(bytes(folder / "gate"), os.O_RDONLY)
+        restore(commits, state)
+
+    Commits.restore = hold
+    return count(folder, initial)
+
+
+def test_rank_0_waits_for_a_busy_member_that_has_its_address(tmp_path):
+    def again():
+        newcomer.ANSWER_SECONDS, finds_job, tries = 0.5, Newcomer.finds_job, itertools.count()
+        Newcomer.finds_job = lambda self: (
+            (tmp_path / f"try{next(tries)}").touch() or finds_job(self)
+        )
+        return count(tmp_path, "again")
+
+    with Crowd(1) as crowd:
+        member = crowd.start(hasty(busy, tmp_path, "first"), 0)
+        until((tmp_path / "busy").exists)
+        descriptors = psutil.Process(member.process.pid).num_fds
+        before, restarted = descriptors(), crowd.start(again, 0)
+        until(lambda: (tmp_path / "try3").exists() or not restarted.process.is_alive())
+        assert restarted.process.is_alive(), restarted.outcome()
+        until(lambda: descriptors() <= before + 1)  # it keeps none that was hung up
+        (tmp_path / "gate").write_bytes(b"")
+        until(lambda: runs_at(tmp_path, 2, restarted))
+        outcomes = finish(tmp_path, [member, restarted])
+    assert outcomes == [(outcomes[0][0], "first", 2)] * 2
+
+
+def test_no_second_job_starts_while_the_survivor_holds_the_gil(tmp_path):
+    def again():
+        join, finds_job = growth.join, Newcomer.finds_job
+        growth.join = lambda one: (tmp_path / "joining").touch() or join(one)
+        # The time before its port opens, as with a slow name server, must not count.
+        Newcomer.finds_job = lambda self: time.sleep(founding.LISTEN_SECONDS) or finds_job(self)
+        return count(tmp_path, "again")
+
+    with Crowd(1) as crowd:
+        founder = crowd.start(hasty(count, tmp_path, "first"), 0)
+        added = crowd.start(lambda: busy(tmp_path, "added"))
+        until((tmp_path / "busy").exists)
+        founder.kill()
+        founder = crowd.start(again, 0)
+        until(lambda: (tmp_path / "joining").exists() or runs_at(tmp_path, 1, founder))
+        assert not runs_at(tmp_path, 1, founder)
+        (tmp_path / "gate").write_bytes(b"")
+        until(lambda: runs_at(tmp_path, 2, founder))
+        outcomes = finish(tmp_path, [added, founder])
+    assert outcomes == [(outcomes[0][0], "first", 2)] * 2
 
 
 def test_a_founder_that_is_lost_before_the_start_is_waited_for(tmp_path):
