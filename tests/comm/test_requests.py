@@ -82,7 +82,8 @@ def test_a_death_ends_every_request_and_the_rest_go_on(tmp_path):
     program = """
         import concurrent.futures
         comm = pc.init()
-        requests = [comm.irecv(2), comm.irecv(1 - comm.rank % 2), comm.isend(np.ones(10**5), 2)]
+        requests = [comm.irecv(2), comm.irecv(1 - comm.rank % 2)]
+        requests.append(comm.isend(np.ones(10**5), 2, tag=1))  # which no receive matches
         comm.send(None, 2, tag=2)
         if comm.rank == 2:
             comm.recv(0, tag=2), comm.recv(1, tag=2), os.kill(os.getpid(), signal.SIGKILL)
