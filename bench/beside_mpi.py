@@ -59,7 +59,7 @@ def race(peer, machines, ranks):
         shell.write_text(REMOTE_SHELL.format(stem=machines[0].name.partition("-")[0]))
         shell.chmod(0o755)
         first = [shell, machines[0].address]
-        command = [*first, *mpirun(peer, machines, ranks, shell), __file__, peer, first[1]]
+        command = [*first, *mpirun(peer, machines, ranks, shell), __file__, "MPI", first[1]]
         env = {**os.environ, "OMP_NUM_THREADS": "1", "BENCH_ROUNDS": "3"}
         output = subprocess.check_output(command, env=env, text=True)
     return [json.loads(line) for line in output.splitlines()]

@@ -40,6 +40,7 @@ def seconds(comm, call, repeats):
 
 
 def iteration_seconds(comm):
+    """A mean, since ranks that start apart take turns to wait for twice the delay and for none."""
     scales, stamps = np.linspace(1, 3, 60), []
     train.minimize(
         lambda w: (scales @ (w - 1) ** 2 / 2, scales * (w - 1)),
@@ -47,7 +48,7 @@ def iteration_seconds(comm):
         comm,
         callback=lambda _: stamps.append(time.perf_counter()),
     )
-    return comm.allreduce(float(np.median(np.diff(stamps))), "max")
+    return comm.allreduce(float(np.mean(np.diff(stamps))), "max")
 
 
 def measure():

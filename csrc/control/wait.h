@@ -19,6 +19,7 @@ typedef struct pc_waiter {
     double timeout;              /* for the waits of one call together */
     bool in_background;          /* the call was submitted, so the program needs the core for its own work */
     bool between_hosts;          /* sockets cross a network, and their buffers keep it busy during a sleep */
+    bool streaming;              /* the call is in passes, so that no message's latency matters */
     int (*idle)(void);           /* if set, runs signal handlers; nonzero ends the wait */
     bool idles_often;            /* call `idle` before every sleep, since it also makes MPI progress */
     bool never_sleeps;           /* wait as MPI does: only yield, and call `idle` before every yield */

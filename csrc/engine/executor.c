@@ -62,7 +62,7 @@ int pc_exchange(pc_transport **transports, pc_waiter *w, pc_message *messages, i
         if (!member->uncounted) pc_count_bytes(m->sending ? &w->bytes_sent : &w->bytes_received, m->total);
         if (m->channel == PC_COLLECTIVE_CHANNEL) atomic_store_explicit(&member->exchanged, true, memory_order_relaxed);
         if (transports[m->peer]->descriptor)
-            sleeps_early |= w->in_background || (w->between_hosts && m->total >= BULK_BYTES);
+            sleeps_early |= w->in_background || (w->between_hosts && (w->streaming || m->total >= BULK_BYTES));
     }
     while (pending) {
         bool progress = false;
@@ -201,6 +201,7 @@ int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const p
     }
     if (!pc_arena_reserve(&executor->scratch, scratch_size)) return out_of_memory(w);
 
+    w->streaming = longest > plan->slice;
     for (size_t start = 0; run.first_pass || start < longest; start += plan->slice, run.first_pass = false) {
         char *scratch = executor->scratch.data;
         for (size_t b = 0; b < count; b++) {
@@ -227,5 +228,6 @@ int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const p
             if (pc_team_gather(&team, w, plan->team_root, &whole, part->result)) return -1;
         }
     }
+    w->streaming = false;
     return 0;
 }

@@ -52,6 +52,7 @@ class Algorithm(NamedTuple):
     whole: bool = False  # it does not cut the value, or a rank's share, any further
     fixed_peers: bool = False  # a rank talks to the same few neighbours in every round
     pipelined: Callable[[int], int] | None = None  # its blocks, if passes follow without a gap
+    converging: bool = False  # two streams meet at a rank all the time, so it goes in short slices
 
 
 def send(peer: int, blocks: Iterable[int] = (0,)) -> Step:

@@ -46,12 +46,18 @@ class Prices(NamedTuple):
     # one port of the switch while another idles.
     congestion: float = 1
 
+    def slice(self, algorithm: Algorithm, blocks: int) -> int:
+        """The bytes of a block in one pass. Long ones that meet at a port overflow its queue, so
+        those are cut until starting a message takes a sixteenth of its time."""
+        short = int(16 * self.alpha / self.beta) // 64 * 64
+        return min(slice_bytes(blocks), short) if algorithm.converging else slice_bytes(blocks)
+
     def of(self, algorithm: Algorithm, ranks: int, nbytes: int) -> float:
         """Seconds for `nbytes` in all."""
         messages, moved, reduced = map(float, algorithm.cost(ranks))
         if algorithm.pipelined:  # the line fills only once
             blocks = algorithm.pipelined(ranks)
-            passes = max(nbytes / (blocks * slice_bytes(blocks)), 1)
+            passes = max(nbytes / (blocks * self.slice(algorithm, blocks)), 1)
             messages += (passes - 1) * blocks
             moved, reduced = (min(n, 1 + (n - 1) / passes) for n in (moved, reduced))
         if not algorithm.fixed_peers and ranks > 2 and nbytes >= CONGESTING_BYTES * ranks:
@@ -169,11 +175,13 @@ class Selector(NamedTuple):
         """The schedule for `nbytes` in all, by the named algorithm or else the cheapest. With
         `in_order` it keeps values whole, and unless the op `commutes`, in rank order."""
         if collective == "alltoall":
-            return self._sliced(direct.alltoall(self.rank, self.size), "direct", pipelined=False)
+            return self._sliced(
+                direct.alltoall(self.rank, self.size), "direct", TABLE["direct"]["scatter"]
+            )
         if name in TABLE:
             algorithm = TABLE[name][collective]
             schedule = algorithm.schedule(self.rank, self.size, root)
-            return self._sliced(schedule, name, bool(algorithm.pipelined))
+            return self._sliced(schedule, name, algorithm)
         levels = collective in two_level.COLLECTIVES and self.teams_for(in_order and not commutes)
         parties = len(self.teams) if levels else self.size
         best = cheapest(self.prices, collective, parties, nbytes, in_order)[0]
@@ -182,7 +190,7 @@ class Selector(NamedTuple):
         across = TABLE[best][collective]
         compose = two_level.by_shares if self._shares(collective, nbytes) else two_level.schedule
         schedule = compose(collective, across, self.teams, self.rank, root)
-        return self._sliced(schedule, f"two_level+{best}", bool(across.pipelined))
+        return self._sliced(schedule, f"two_level+{best}", across)
 
     @property
     def prices(self) -> Prices:
@@ -200,9 +208,9 @@ class Selector(NamedTuple):
         long = collective in ("allreduce", "reduce") and nbytes >= SHARED_BYTES
         return long and self.teams_have_slots and max(sizes) <= 4 * min(sizes)
 
-    def _sliced(self, schedule: Schedule, name: str, pipelined: bool) -> Schedule:
+    def _sliced(self, schedule: Schedule, name: str, algorithm: Algorithm) -> Schedule:
         """Sets how much one pass moves, which does not change a result's bits."""
-        size = slice_bytes(schedule.blocks) * max(schedule.owners // 2, 1)
-        if not pipelined:  # each round then waits for a crossing of the link
+        size = self.prices.slice(algorithm, schedule.blocks) * max(schedule.owners // 2, 1)
+        if not algorithm.pipelined:  # each round then waits for a crossing of the link
             size = max(size, self.window(schedule.blocks))
         return schedule._replace(algorithm=name, slice=size)

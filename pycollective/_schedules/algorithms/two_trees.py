@@ -5,12 +5,14 @@ log₂ p steps where a chain takes p.
     broadcast   (k + 2d - 2) · (α + nβ/k), for trees of depth d = ⌈log₂ p⌉, with k = 16d blocks
     reduce      (k + 2d - 2) · (α + nβ/k + nγ/k)
 
-So a long value takes at most 9/8 of the wire's time, on any number of ranks.
+So a long value takes at most 9/8 of the wire's time, on any number of ranks. One pass of the executor
+follows another without a gap, so that k grows with n in effect.
 
 Sanders, Speck and Träff, "Two-tree algorithms for full bandwidth broadcast, reduction and scan",
 2009.
 """
 
+import functools
 from fractions import Fraction
 
 from pycollective._schedules.schedule import (
@@ -76,6 +78,10 @@ def broadcast(rank: int, size: int, root: int) -> Schedule:
     return Schedule(upwards.blocks, reverse(upwards.rounds))
 
 
+def _blocks(size: int) -> int:
+    return max(BLOCKS_A_LEVEL * depth(size), 1)
+
+
 def _cost(p: int, reducing: bool) -> Cost:
     blocks = BLOCKS_A_LEVEL * depth(p)
     messages = blocks + 2 * max(depth(p) - 1, 0) - (p == 3)  # whose trees start with one leaf
@@ -83,7 +89,9 @@ def _cost(p: int, reducing: bool) -> Cost:
     return Cost(messages, data, data if reducing else 0)
 
 
+_trees = functools.partial(Algorithm, fixed_peers=True, pipelined=_blocks, converging=True)
+
 COLLECTIVES = {
-    "broadcast": Algorithm(broadcast, lambda p: _cost(p, False), ordered=True, fixed_peers=True),
-    "reduce": Algorithm(reduce, lambda p: _cost(p, True), fixed_peers=True),
+    "broadcast": _trees(broadcast, lambda p: _cost(p, reducing=False), ordered=True),
+    "reduce": _trees(reduce, lambda p: _cost(p, reducing=True)),
 }
