@@ -23,6 +23,7 @@ from report import Targets, publish, table
 
 import pycollective as pc
 from pycollective._cli.bench_report import size_text
+from pycollective._core import interfaces
 
 LINKS = {"unshaped": None, "10 Gbit": "rate 10gbit burst 2m"}
 CELLS = [f"allreduce:{size}" for size in SIZES]
@@ -41,7 +42,8 @@ def mpirun(peer, machines, ranks, shell):
     yields = str(int(2 * ranks > os.cpu_count()))
     if peer == "MPICH":
         options = f"-launcher ssh -launcher-exec {shell} -iface eth0 -hosts {hosts}"
-        options += f" -genv FI_PROVIDER tcp -genv MPIR_CVAR_ENABLE_HEAVY_YIELD {yields}"
+        options += " -genv UCX_TLS tcp,self -genv UCX_NET_DEVICES eth0"  # or it shares memory
+        options += f" -genv MPIR_CVAR_ENABLE_HEAVY_YIELD {yields}"
     else:
         options = f"--allow-run-as-root --prtemca plm_ssh_agent {shell} --host {hosts}"
         options += " --bind-to none --mca pml ob1 --mca btl self,sm,tcp"
@@ -65,8 +67,16 @@ def race(peer, machines, ranks):
     return [json.loads(line) for line in output.splitlines()]
 
 
+def take_half_of_the_cores():
+    """Those of this rank's host, whose address ends in its number."""
+    address = next(host for name, host, _ in interfaces() if name == "eth0" and "." in host)
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[int(address[-1]) - 1 :: 2])
+
+
 def time_cells(peer, address=None):
     """Runs on each rank."""
+    take_half_of_the_cores()
     if address:
         from mpi4py import MPI
 
@@ -90,6 +100,8 @@ def main():
                     for row in race(peer, machines, ranks)
                 ]
                 best = against_best(rows, label)
+                wire = SIZES[-1] * 8 / 10e9 if shaper else 0
+                assert best[SIZES[-1]]["seconds"]["peer"] > 0.9 * wire, "a peer avoids the link"
                 for size, row in best.items():
                     targets.at_least(f"{label}, {size_text(size)}, {row['peer']}", ratio(row), 1)
                 mean = statistics.geometric_mean(map(ratio, best.values()))
