@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.object cimport Py_EQ, PyObject_Hash, PyObject_RichCompareBool
+from cpython.object cimport Py_EQ, PyObject, PyObject_Hash, PyObject_RichCompareBool
 from cpython.unicode cimport PyUnicode_DATA, PyUnicode_GET_LENGTH, PyUnicode_KIND
 from libc.math cimport floor, isfinite
 from libc.stdint cimport uint32_t
@@ -16,11 +16,12 @@ include "hashing.pxi"
 
 cdef extern from *:
     void __builtin_prefetch(const void *address) nogil
+    PyObject **PySequence_Fast_ITEMS(list items)
 
 cdef int LIMIT = NESTING_LIMIT
 
 cdef enum:
-    AHEAD = 16  # probes whose cache misses overlap
+    AHEAD = 32  # probes whose cache misses overlap
 
 
 cdef uint64_t hash_bytes(const char *data, size_t size, uint64_t seed) noexcept:
@@ -136,6 +137,21 @@ def same(list a, list b):
     return True
 
 
+cdef inline void prefetch_match(const uint32_t *table, uint64_t mask, uint32_t place_mask, uint64_t digest,
+                                list united, bint key_itself) noexcept:
+    """Fetches the place in `united`, or the key there, with which a coming key will be compared."""
+    cdef uint32_t tag = <uint32_t>(digest >> 32) & ~place_mask
+    cdef uint64_t at = digest & mask
+    while table[at] and table[at] & ~place_mask != tag:
+        at = (at + 1) & mask
+    if not table[at]:
+        return
+    cdef PyObject **place = PySequence_Fast_ITEMS(united) + (table[at] & place_mask) - 1
+    __builtin_prefetch(<void *>place[0] if key_itself else <void *>place)
+    if key_itself:
+        __builtin_prefetch(<char *>place[0] + 56)  # a str's text
+
+
 @cython.boundscheck(False)
 def unite(list lists):
     """The distinct keys in order of first appearance; and for each list, its keys' places there."""
@@ -165,6 +181,9 @@ def unite(list lists):
                     united.append(keys[i])
                     entry = table[at] = tag | len(united)
                 places[i] = (entry & place_mask) - 1
+            if all_places and 0 <= i < count - AHEAD:
+                prefetch_match(&table[0], mask, place_mask, ahead[(i + AHEAD // 2) % AHEAD], united, False)
+                prefetch_match(&table[0], mask, place_mask, ahead[(i + AHEAD // 4) % AHEAD], united, True)
             if i + AHEAD < count:
                 at = ahead[(i + AHEAD) % AHEAD] = mix(PyObject_Hash(keys[i + AHEAD]))
                 __builtin_prefetch(&table[at & mask])
