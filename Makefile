@@ -58,7 +58,7 @@ each = status=0; for script in $(1); do $$script || status=1; done; exit $$statu
 bench: install
 	$(VENV)/bin/python -m pip install --quiet 'torch==2.13.0' lightgbm liblinear-multicore
 	-$(VENV)/bin/python -m pip install --quiet mpi4py-fft # it needs FFTW's headers
-	$(call each,'python bench/host.py' 'python bench/messages.py' 'python bench/tracing.py' \
+	$(call each,'python bench/host.py' 'python bench/late.py' 'python bench/messages.py' 'python bench/tracing.py' \
 		'python bench/selection.py host' 'python bench/memory.py' \
 		'mpirun -np 2 python bench/values.py' 'mpirun -np 2 python bench/accelerate.py --fft' \
 		'python bench/torch_distributed.py' 'python bench/training.py' 'python bench/trees.py' \
@@ -66,6 +66,7 @@ bench: install
 
 bench-network: install
 	$(call each,'python bench/network.py' 'python bench/cluster.py' \
+		'python bench/beside_mpi.py' 'python bench/long_links.py' \
 		'python bench/selection.py network' 'python bench/joining.py')
 
 # These two are for a machine that may have no network. They use the packages of $(PYTHON), such as

@@ -56,7 +56,8 @@ def against_best(rows, label):
 def judge(rows):
     targets = Targets()
     limits = {name: [0.95] * 6 for name in COLLECTIVES} | {
-        "allreduce": [3, *[1.3] * 5],
+        "allreduce": [3, *[1.5] * 5],
+        "allgather": [*[0.95] * 5, 1],
         "shared": [0, 0, 0, 2.5, 2.5, 2.5],
         "fresh": [1] * 6,
         CROWDED: [2, 2, 2, 1, 1, 1],

@@ -5,8 +5,8 @@ log₂ p steps where a chain takes p.
     broadcast   (k + 2d - 2) · (α + nβ/k), for trees of depth d = ⌈log₂ p⌉, with k = 16d blocks
     reduce      (k + 2d - 2) · (α + nβ/k + nγ/k)
 
-So a long value takes at most 9/8 of the wire's time, on any number of ranks. One pass of the executor
-follows another without a gap, so that k grows with n in effect.
+So a long value takes at most 9/8 of the wire's time, on any number of ranks. One pass of the
+executor follows another without a gap, so that k grows with n in effect.
 
 Sanders, Speck and Träff, "Two-tree algorithms for full bandwidth broadcast, reduction and scan",
 2009.
