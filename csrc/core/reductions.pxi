@@ -58,6 +58,12 @@ cdef inline size_t room_for(leaf) noexcept:
     return pc_round_up(size_of(leaf), PC_UNIT) if type(leaf) is ndarray else <size_t>PC_UNIT
 
 
+cdef inline object mean_of(total, int count):
+    """NumPy 1 would widen a float32 scalar that is divided by an int."""
+    keeps_type = isinstance(total, numpy_scalar) and isinstance(total, np.inexact)
+    return type(total)(total / count) if keeps_type else total / count
+
+
 cdef bint any_escaped(Engine e, bint here) except -1:
     """Does any rank hold an ESCAPED cell? After reduce and scan their cells differ, so they must ask."""
     cdef pc_field field = field_for(PC_BOOL, PC_OR, 1)
@@ -113,7 +119,7 @@ cdef int reduce_fused(Engine e, list leaves, list results, Py_ssize_t first, Py_
         else:
             results[i] = read_cell(<Cell *>(buffer + at))
             if op == PC_MEAN:
-                results[i] = results[i] / contributors(e)
+                results[i] = mean_of(results[i], contributors(e))
         at += room
     if numbers and any_escaped(e, escaped):
         reduce_escaped(e, leaves, results, [i for i in range(first, last) if type(leaves[i]) is not ndarray])

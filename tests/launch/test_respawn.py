@@ -53,14 +53,20 @@ def finish(folder, *launchers):
 
 def test_a_job_outlives_all_its_processes(tmp_path):
     command = [*launcher("run", 2), "--respawn", "2", "--trace", "trace", script(tmp_path, COUNT)]
+
+    def kill(pid, number):
+        """A killed rank loses the events that it has yet to write."""
+        until(lambda: re.search(rf'"ph":"X".*"pid":{number}\b', (tmp_path / "trace").read_text()))
+        os.kill(pid, signal.SIGKILL)
+
     with started(command, cwd=tmp_path) as job:
         first = members(tmp_path, 2)
-        os.kill(first[0], signal.SIGKILL)
+        kill(first[0], 0)
         second = members(tmp_path, 2)
-        os.kill(second[0], signal.SIGKILL)
+        kill(second[0], 1)
         third = members(tmp_path, 2)
         assert second[0] == first[1] and not set(first) & set(third)
-        os.kill(third[0], signal.SIGKILL)  # once too often
+        kill(third[0], 2)  # once too often
         members(tmp_path, 1)
         [(output, errors, status)] = finish(tmp_path, job)
     assert (output, status) == (f"1 ranks, from {first[0]}\n", 0)
