@@ -10,6 +10,7 @@ import json
 import pickle
 import re
 import secrets
+import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -274,6 +275,20 @@ def _cancelled_on_failure(context: Any, stage: _Stage) -> Iterator[None]:
             context.cancelJobsWithTag(tag)
 
 
+@contextlib.contextmanager
+def _plain_interrupts() -> Iterator[None]:
+    """Sets PySpark's handler of Ctrl-C aside. It would cancel other threads' jobs too, and it
+    raises Py4JError if it finds this thread waiting for Java."""
+    handler = signal.getsignal(signal.SIGINT)
+    is_pysparks = getattr(handler, "__module__", "").startswith("pyspark.")
+    with contextlib.ExitStack() as stack:
+        if is_pysparks and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGINT, handler)
+        yield
+
+
+@_plain_interrupts()
 def _collect(rdd: Any, stage: _Stage, slot_timeout: float, advice: str) -> list[Any]:
     if not (size := rdd.getNumPartitions()):
         raise ValueError("data has no partitions, so there would be no ranks.")

@@ -7,15 +7,30 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 
 #include "base/platform.h"
 #include "base/spawn.h"
+
+#define DRAIN_SECONDS 2
 
 typedef struct {
     double deadline;
     int status, pipe[2];
     char text[];
 } watchdog;
+
+/* A launcher that hears of an abort drops the output that it has not read yet, which says why. */
+static void drain_output(void) {
+    double deadline = pc_now() + DRAIN_SECONDS;
+    for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++) {
+        struct stat file;
+        int unread;
+        if (fstat(fd, &file) || !S_ISFIFO(file.st_mode)) continue;
+        while (!ioctl(fd, FIONREAD, &unread) && unread && pc_now() < deadline) poll(NULL, 0, 1);
+    }
+}
 
 /* MPI_Abort cannot be called during MPI_Init or MPI_Finalize, and exiting is not enough: MPICH's launcher
  * leaves the other ranks running if it reaps a rank before it sees the rank's socket close. So this sends
@@ -24,6 +39,7 @@ void pc_abort_mpi_job(int status) {
     const char *launcher = getenv("PMI_FD");
     char command[64];
     int size = snprintf(command, sizeof command, "cmd=abort exitcode=%d\n", status);
+    drain_output();
     if (launcher) send(atoi(launcher), command, (size_t)size, MSG_NOSIGNAL);
     _exit(status);
 }

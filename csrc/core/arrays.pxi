@@ -62,6 +62,10 @@ def dtype_code(cnp.dtype dtype not None):
     return code_of(dtype)
 
 
+def forget_dtype(cnp.dtype dtype not None):
+    CODES[dtype.type_num] = -1
+
+
 def sum_kernel(cnp.dtype dtype not None):
     cdef int code = code_of(dtype)
     assert code > PC_BOOL

@@ -8,6 +8,8 @@ class Pickler(pickle.Pickler):
     __slots__ = ()
 
     def reducer_override(self, x):
+        if isinstance(x, cnp.dtype):  # as the pickle of every array and NumPy scalar holds
+            longdouble.check(x)
         if isinstance(x, dict) or isinstance(x, ndarray) and type(x) is not ndarray:
             return attributes.reduce(x)
         return NotImplemented

@@ -31,7 +31,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from pycollective._core.codes import Bundle
-from pycollective._values import attributes
+from pycollective._values import attributes, longdouble
 from pycollective._core.callbacks import DeviceHeader
 from pycollective._values.libraries import LIBRARIES, library_for
 from pycollective._values.sparse import Sparse
@@ -138,6 +138,8 @@ cdef list part_words(joined, size_t count):
 
 cdef object name_dtype(dtype):
     """What `find_dtype` turns back into the dtype, or None."""
+    if dtype.char in "gGV":
+        longdouble.check(dtype)
     if dtype.type.__module__ == "ml_dtypes":
         return dtype.name
     if dtype.hasobject or dtype.metadata or dtype.isalignedstruct or not dtype.itemsize:

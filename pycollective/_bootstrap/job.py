@@ -6,6 +6,8 @@ import secrets
 import socket
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pycollective._bootstrap import cores, encryption, network, round_trip, yama
 from pycollective._bootstrap.bootstrap import Alone, Bootstrap
 from pycollective._bootstrap.settings import Settings
@@ -16,6 +18,7 @@ from pycollective._transports import mpi
 from pycollective._version import VERSION
 
 SPINS = 400  # polls before a wait first yields its core: about 10 µs
+LONGDOUBLE_BITS = np.finfo(np.longdouble).nmant  # which tell its formats apart
 
 _log = logging.getLogger("pycollective")
 
@@ -36,6 +39,7 @@ class Job(NamedTuple):
     listener: bytes  # the name of this rank's Unix socket, if it has one
     trace_path: str  # as rank 0 has it
     link: Link  # with rank 0's settings
+    same_longdouble: bool  # every rank's processor stores it in the same format
     trace: Trace | None = None
     threads: int = 1  # consecutive ranks that are one process
     supervised: bool = False  # its ranks are those of one of our launchers
@@ -64,6 +68,7 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         "encrypt": settings.encrypt,
         "link": [settings.gigabits, settings.latency],
         "name": name,
+        "longdouble": LONGDOUBLE_BITS,
         "nonce": secrets.randbits(64),
         "silence": settings.silence_timeout,
         "cores": cores.affinity(),
@@ -126,6 +131,7 @@ def join(endpoint: Endpoint, bootstrap: Bootstrap, settings: Settings, threads: 
         listener=name,
         trace_path=os.fsdecode(infos[0]["trace"]),
         link=link,
+        same_longdouble=all(other["longdouble"] == LONGDOUBLE_BITS for other in infos),
         threads=threads,
     )
 

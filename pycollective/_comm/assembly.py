@@ -10,6 +10,7 @@ from pycollective._comm import lifecycle, process_exit
 from pycollective._comm.group import Group
 from pycollective._core import Endpoint
 from pycollective._diagnostics import answering, tracing
+from pycollective._values import longdouble
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -31,6 +32,8 @@ def assemble(
     hurried = settings._replace(join_timeout=step_seconds or settings.join_timeout)
     try:
         joined = job.join(endpoint, bootstrap, hurried)._replace(supervised=launched)
+        if not joined.same_longdouble:
+            longdouble.refuse()
         names = bootstrap.exchange(supervisor_link.own_name() if launched else "")
         joined = joined._replace(names=tuple(names))
         answering.take_part(joined)

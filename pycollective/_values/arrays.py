@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pycollective._core import dtype_code
 from pycollective._core.codes import BITWISE_OPS, ELEMENTWISE_OPS, Description, Form
 from pycollective._errors import MismatchError
-from pycollective._values import attributes, devices, libraries, subclasses
+from pycollective._values import attributes, devices, libraries, longdouble, subclasses
 from pycollective._values.kind import Kind, refusal, register, unchanged
 from pycollective._values.libraries import layout, like, to_host
 
@@ -34,6 +34,7 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def ops_for(dtype: np.dtype[Any]) -> tuple[str, ...]:
     if dtype_code(native(dtype)) < 0:
+        longdouble.check(dtype)
         return ()
     barred = {"b": ("sum", "prod"), "i": (), "u": ()}.get(dtype.kind, BITWISE_OPS)
     return tuple(op for op in ELEMENTWISE_OPS if op not in barred)
@@ -66,6 +67,7 @@ def label(x: Any) -> str:
 def describe(form: Form, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Description:
     if dtype.type is np.record:  # as a recarray's elements arrive
         dtype = np.dtype((np.void, dtype))
+    longdouble.check(dtype)
     code = dtype_code(native(dtype))
     return form, code if code >= 0 else str(dtype), shape
 

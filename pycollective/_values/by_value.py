@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from pycollective._values import attributes, libraries
+from pycollective._values import attributes, libraries, longdouble
 
 
 class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
@@ -53,6 +53,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.apart.get(id(x))
 
     def reducer_override(self, x: Any) -> Any:
+        if isinstance(x, np.dtype):
+            longdouble.check(x)
         if not isinstance(x, (type, FunctionType)):
             return attributes.reduce(x) if isinstance(x, (dict, np.ndarray)) else NotImplemented
         if x.__module__ == "__main__" and _is_named_in_main(x) and id(x) in self.reached:
