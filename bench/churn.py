@@ -4,10 +4,11 @@
 
 Each step is checked against the serial result. It exits with 1 on a hang, on a step that is wrong,
 lost or repeated, if a rank ends that nobody harmed, or if a target is missed. Three hosts are
-network namespaces, which need root. The runs go side by side, each for --seconds.
+network namespaces, which need root. The jobs run side by side for --seconds. The times are taken
+before that, from each job alone, in a run of two minutes at most.
 
 One rank is spared for the first half, so that a leak has time to show in it. BENCH_PAUSE sets the
-seconds between steps; a longer one leaves cores for other work, and adds to the times.
+seconds between steps; a longer one leaves cores for other work.
 """
 
 import os
@@ -32,6 +33,7 @@ from churn_job import LIMIT, SILENCE, Failure, Job, require
 import pycollective as pc
 
 FEWEST, MOST = 4, 8
+TIMED_SECONDS = 120
 RESOURCES = {"MiB of memory": 4, "threads": 1, "descriptors": 2}  # and the growth that is level
 
 
@@ -232,10 +234,10 @@ def growth(samples):
     return [max(column) for column in zip(*found, strict=True)]
 
 
-def measure(host_count, args):
+def measure(host_count, seconds, args):
     churn = Churn(host_count, args.seed, args.fresh)
     try:
-        churn.run(args.seconds)
+        churn.run(seconds)
     except Failure as failure:
         return print(f"{churn.totals()}\nFAILED: {failure}", flush=True)
     elder = growth([sample for sample in churn.usage if sample[0] is churn.founders[-1]])
@@ -283,15 +285,15 @@ def judge_idle_costs(targets):
     return report.table(["µs on 2 ranks", "`allreduce(1)`", "`grow()`", "`commit()`"], rows)
 
 
-def judge(targets, label, found):
+def judge(targets, label, found, alone):
     """Returns a column of the table."""
     column = {"steps, all equal to the serial ones": f"{found['steps']:,}"}
     for name in ("kill", "stop", "partition", "arrival"):
         column[f"{name}s"] = f"{found['counts'][name]:,}"
     column["founders left at the end"] = found["founders"]
     for what, times in [
-        ("from a kill at 8 ranks to every survivor's next step", found["recoveries"]),
-        ("from a newcomer's call to its first step", found["admissions"]),
+        ("from a kill at 8 ranks to every survivor's next step", alone["recoveries"]),
+        ("from a newcomer's call to its first step", alone["admissions"]),
     ]:
         if times:
             targets.at_most(f"{label}: s {what}, median", statistics.median(times), 0.2)
@@ -318,11 +320,17 @@ def main():
     counts = list(map(int, args.hosts.split(",")))
     context = multiprocessing.get_context("fork")
     with concurrent.futures.ProcessPoolExecutor(len(counts), context) as pool:
-        results = list(pool.map(measure, counts, [args] * len(counts)))
-    if not all(results) or args.no_targets:
-        return int(not all(results))
+
+        def start(count, seconds):
+            return pool.submit(measure, count, seconds, args)
+
+        timed = [] if args.no_targets else counts
+        alone = [start(count, min(args.seconds, TIMED_SECONDS)).result() for count in timed]
+        results = [run.result() for run in [start(count, args.seconds) for count in counts]]
+    if (failed := not all(alone + results)) or args.no_targets:
+        return int(failed)
     targets, labels = report.Targets(), [f"{n} host{'s' * (n > 1)}" for n in counts]
-    columns = [judge(targets, *pair) for pair in zip(labels, results, strict=True)]
+    columns = [judge(targets, *runs) for runs in zip(labels, results, alone, strict=True)]
     rows = [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
     text = report.table([f"in {args.seconds:,.0f} s", *labels], rows)
     text += f"\n\n{judge_idle_costs(targets)}"

@@ -246,15 +246,16 @@ pc_monitor *pc_monitor_open(pc_endpoint *endpoint, uint64_t id, const int *job_r
     return monitor;
 }
 
-bool pc_monitor_greet(pc_monitor *monitor) {
+bool pc_monitor_greet(pc_monitor *monitor, bool impatient) {
     bool connected = true;
     pthread_mutex_lock(&pc_lock);
     for (int rank = 0; rank < monitor->size; rank++) {
         pc_peer *peer = peer_of(monitor, rank);
         if (!monitor->members[rank].neighbour || peer->connected) continue;
         connected = false;
+        bool dials = impatient || rank > monitor->rank || pc_peer_is_local(peer);
         if (peer->gone) blame(monitor, peer->ended ? PC_DIED : PC_DISCONNECTED, rank, 0, "");
-        else if (!peer->sender) send_status(monitor, rank, false);
+        else if (dials && !peer->sender) send_status(monitor, rank, false);
     }
     pthread_mutex_unlock(&pc_lock);
     return connected;

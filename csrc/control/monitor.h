@@ -87,7 +87,9 @@ extern const pc_handlers pc_monitor_handlers;
 /* Every member opens its monitor before any calls pc_monitor_greet, so a frame for an unknown id means
  * that the monitor has been closed. */
 pc_monitor *pc_monitor_open(pc_endpoint *endpoint, uint64_t id, const int *job_ranks, int size, int rank);
-bool pc_monitor_greet(pc_monitor *monitor); /* dials the neighbours; call it until true, when all are connected */
+/* Dials the neighbours; call it until true, when all are connected. A TLS handshake can take milliseconds, so between
+ * hosts only the lower rank dials. Once `impatient` the higher one does too, and so finds out if the other is dead. */
+bool pc_monitor_greet(pc_monitor *monitor, bool impatient);
 void pc_monitor_close(pc_monitor *monitor);
 
 static inline bool pc_monitor_failed(pc_monitor *monitor) {

@@ -7,9 +7,7 @@
 
 enum { QUEUED_BYTES_LIMIT = 1 << 22 };
 
-static bool is_on_this_host(const pc_peer *peer) {
-    return peer->address[PC_CONTROL_ROUTE].storage.ss_family == AF_UNIX;
-}
+bool pc_peer_is_local(const pc_peer *peer) { return peer->address[PC_CONTROL_ROUTE].storage.ss_family == AF_UNIX; }
 
 /* Has this process been stopped for so long that it has missed a heartbeat? */
 static bool is_overdue(const pc_endpoint *endpoint, double now) {
@@ -57,7 +55,7 @@ void pc_peer_cut_off(pc_endpoint *endpoint, int rank, enum pc_fault_kind kind, i
  * stands between two processes of one host. Even then, a process that was itself stopped may have been
  * cut off without getting PC_CUT, since the peer could not connect to it or had filled its buffer. */
 static bool proves_death(const pc_endpoint *endpoint, const pc_peer *peer, int error) {
-    if (!is_on_this_host(peer)) return false;
+    if (!pc_peer_is_local(peer)) return false;
     if (error != ECONNRESET && error != ECONNREFUSED && error != EPIPE && error != ENOENT) return false;
     double now = pc_now(), resumed = is_overdue(endpoint, now) ? now : endpoint->resumed;
     return !resumed || (peer->connected && now > resumed + endpoint->heartbeat_seconds);
@@ -92,7 +90,7 @@ void pc_peers_fail_socket(pc_socket *s, int error) {
         if (other->endpoint == endpoint && other->rank == s->rank && pc_socket_is_control(other)) {
             if (!peer->sender) peer->sender = other;
             if (was_open && error == EBADMSG) pc_peer_cut_off(endpoint, s->rank, PC_DISCONNECTED, error);
-            if (was_open && !is_on_this_host(peer)) shutdown(other->connection.fd, SHUT_WR);
+            if (was_open && !pc_peer_is_local(peer)) shutdown(other->connection.fd, SHUT_WR);
             return;
         }
     disconnect(endpoint, s->rank, error);
@@ -168,7 +166,7 @@ void pc_peers_serve_socket(pc_socket *s) {
 static void resume(pc_endpoint *endpoint, double now) {
     endpoint->resumed = now;
     for (int rank = 0; rank < endpoint->job.size; rank++)
-        if (is_on_this_host(&endpoint->peers[rank])) pc_peer_send(endpoint, rank, PC_PING, 0, NULL, 0);
+        if (pc_peer_is_local(&endpoint->peers[rank])) pc_peer_send(endpoint, rank, PC_PING, 0, NULL, 0);
 }
 
 void pc_peers_heartbeat(pc_endpoint *endpoint, double now, bool stalled) {

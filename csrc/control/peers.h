@@ -46,3 +46,6 @@ void pc_peers_fail_socket(pc_socket *s, int error);
 
 /* Sends heartbeats and cuts off silent peers. `stalled` says that this process was itself just stopped. */
 void pc_peers_heartbeat(pc_endpoint *endpoint, double now, bool stalled);
+
+/* Is it on this host? */
+bool pc_peer_is_local(const pc_peer *peer);

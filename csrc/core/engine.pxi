@@ -151,9 +151,9 @@ cdef class Engine:
         assert issubclass(request_type, MessageRequest)
         self.request_type, self.point_to_point = request_type, PointToPoint(self, may_use_mpi)
 
-    def greet(self):
+    def greet(self, bint impatient):
         """Connects the control plane to the neighbouring ranks. Poll it until it returns True."""
-        return <bint>pc_monitor_greet(self.monitor)
+        return <bint>pc_monitor_greet(self.monitor, impatient)
 
     # The course of a call: `start`, then `end` or `abort`; or `refuse` alone. Python starts one through
     # `begin`. Both `start` and `refuse` get their call's number from `enter`.

@@ -68,7 +68,7 @@ cdef extern from "control/monitor.h" nogil:
         pc_member *members
     const pc_handlers pc_monitor_handlers
     pc_monitor *pc_monitor_open(pc_endpoint *endpoint, uint64_t id, const int *job_ranks, int size, int rank)
-    flag pc_monitor_greet(pc_monitor *monitor)
+    flag pc_monitor_greet(pc_monitor *monitor, bint impatient)
     void pc_monitor_close(pc_monitor *monitor)
     flag pc_monitor_failed(pc_monitor *monitor)
     uint64_t pc_monitor_entered(pc_monitor *monitor)

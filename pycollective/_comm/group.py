@@ -24,6 +24,8 @@ from pycollective._transports.nccl import Nccl
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+GREETING_SECONDS = 0.25  # that a rank waits to be dialled by a lower one on another host
+
 
 def derive_identity(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
@@ -90,9 +92,9 @@ class Group:
 
     def connect(self, mpi_comm: "MPI.Intracomm | None") -> None:
         """Opens the transports. `mpi_comm`, which it takes over, has a rank for each process."""
-        engine = self.engine
+        engine, began = self.engine, time.monotonic()
         for _ in self.waiting_for((engine.rank + 1) % engine.size):
-            if engine.greet():
+            if engine.greet(impatient=time.monotonic() > began + GREETING_SECONDS):
                 break
         if len(self.sharing) > 1:
             with_slots = self.has_slots or self.context.selector.teams_have_slots
