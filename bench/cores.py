@@ -45,7 +45,14 @@ def measure(counts, mpis, seconds):
     jobs = [(ranks, name) for ranks in counts for name in mpis]
     for done, (ranks, name) in enumerate(jobs):
         share = (deadline - time.monotonic()) / (len(jobs) - done)
-        found = peers.race(name, ranks, "shm", KINDS, SIZES, BENCH_SECONDS=str(share))
+        limits = dict.fromkeys(
+            ["MPIEXEC_TIMEOUT", "I_MPI_JOB_TIMEOUT"], f"{max(share, 0) + 15:.0f}"
+        )
+        try:
+            found = peers.race(name, ranks, "shm", KINDS, SIZES, BENCH_SECONDS=str(share), **limits)
+        except subprocess.CalledProcessError:
+            print(f"The job on {name} failed or hung, and is left out.", file=sys.stderr)
+            continue
         rows[ranks] += [row | {"label": row["kind"]} for row in found]
     return rows
 

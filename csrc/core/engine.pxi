@@ -404,6 +404,22 @@ cdef class Engine:
         cdef Call call = parse_call(codes)
         return move(self, &call, x, counts, out)
 
+    def poll_for_growth(self, unsigned char flags):
+        """The whole call of a grow() that admits nobody. Returns the ranks' flags, joined by "or"."""
+        cdef Call call = Call(PC_GROW, PC_NO_OP, 0, PC_DEFAULT_ALGORITHM, PC_UNCOMPRESSED, False)
+        cdef pc_field field = field_for(PC_UINT8, PC_OR, 1)
+        cdef pc_signature signature
+        sign_call(&signature, &call)
+        self.start(&call, &signature)
+        try:
+            set_block(self.blocks, &flags, &flags, 1)
+            run_short_phase(self, PC_ALLREDUCE, &field)
+        except BaseException as error:
+            self.abort(error)
+            raise
+        self.end()
+        return flags
+
     # The primitives of a call that Python has begun.
 
     def synchronize(self):

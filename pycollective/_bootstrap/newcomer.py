@@ -11,7 +11,7 @@ from pycollective._bootstrap.launchers import Address
 from pycollective._bootstrap.links import Dialer, Link
 from pycollective._bootstrap.rendezvous import refusal
 from pycollective._bootstrap.settings import Settings
-from pycollective._core.polling import ticks
+from pycollective._core.polling import Notice, ticks
 from pycollective._errors import CollectiveTimeout, MismatchError, PeerError
 
 ANSWER_SECONDS = 3  # for a port's first greeting
@@ -61,6 +61,7 @@ class Newcomer:
         self.finished = False  # a member has said that the job's work is done
         self.met_silence = False  # the last port proved the token, but was too busy to greet us
         self._link: Link | None = None
+        self._notice = Notice(settings.report_after)
 
     def close(self) -> None:
         if self._link is not None:
@@ -76,6 +77,7 @@ class Newcomer:
     def await_invitation(self) -> Sponsored:
         patience = max(self.settings.silence_timeout, ANSWER_SECONDS)
         while time.monotonic() < self.deadline:
+            self._report_if_long()
             fresh = self._link is None
             self._link = self._link or self._dial(self.deadline)
             if (message := self._hear(ANSWER_SECONDS if fresh else patience)) is None:
@@ -89,6 +91,9 @@ class Newcomer:
             f"The job at {self._address} had not admitted this process when join_timeout ran out "
             f"({self.problem})."
         )
+
+    def _report_if_long(self) -> None:
+        self._notice.give(f"this process still waits to join {self._address} ({self.problem})")
 
     def _hear(self, seconds: float) -> dict[str, Any] | None:
         """Acts on the port's next message, and returns it; or None, if the link has failed."""
@@ -124,6 +129,8 @@ class Newcomer:
         due, refused_since, given, wanted = 0.0, dict[tuple[str, int], float](), [], []
         with contextlib.closing(Dialer(self.key, self.settings)) as dialer:
             for _ in ticks(deadline):
+                if not once:
+                    self._report_if_long()
                 if (now := time.monotonic()) >= due:
                     given, members = links.targets([self._address]), self._known_members()
                     wanted = given + links.targets(members)

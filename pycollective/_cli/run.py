@@ -181,6 +181,9 @@ def _supervise(
         if received:
             return 128 + received[0]
         again = f" Starting again ({attempt + 1} of {restarts})." * (attempt < restarts)
-        print(f"pycollective: rank {failed.number} {failed.exit_reason}.{again}", file=sys.stderr)
+        lost = " No rank is left that holds the job's state."
+        lost *= bool(growth.respawn) and supervisor.has_lost_state
+        text = f"pycollective: rank {failed.number} {failed.exit_reason}.{lost}{again}"
+        print(text, file=sys.stderr)
         status = failed.status or 1
     return 128 - status if status < 0 else status

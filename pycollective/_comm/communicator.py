@@ -520,7 +520,7 @@ class Communicator(Reductions, Movement, Messages):
         >>> comm.grow() is comm  # nobody has called pc.join(comm.address)
         True
         """
-        if (group := growth.grow(self._group, self.allreduce)) is self._group:
+        if (group := growth.grow(self._group)) is self._group:
             return self
         grown = Communicator(group)
         if world.current is self:

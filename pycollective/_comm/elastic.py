@@ -1,6 +1,7 @@
 """elastic: calls a function again from the last commit whenever the job loses or gains ranks."""
 
 import contextlib
+import math
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from pycollective._comm.annotations import T, Transport
 from pycollective._comm.communicator import Communicator
 from pycollective._comm.group import Group
 from pycollective._comm.state import Commits, State
-from pycollective._core.polling import ticks
+from pycollective._core.polling import Notice, ticks
 from pycollective._errors import CollectiveError, CollectiveTimeout, MismatchError, PeerError
 
 
@@ -198,10 +199,18 @@ class _Run(Generic[T]):
     def _commit(self) -> None:
         if not self._is_working:
             raise RuntimeError("state.commit() can be called only while elastic is running work.")
-        if self._has_port:
-            self._commits.add(vars(self._state))
-        if self._takes_newcomers():
+        if not self._has_port:
+            return
+        group, items = self._comm._group, vars(self._state)
+        if not self._takes_newcomers():
+            return self._commits.add(items)
+        self._commits.require_sendable(items, group.engine)
+        polls = group.polls
+        try:
             self._grow()
+        finally:
+            if group.polls > polls:  # or some rank may have been lost halfway through the step
+                self._commits.add(items)
 
     def _grow(self) -> None:
         if (grown := self._comm.grow()) is not self._comm:
@@ -214,9 +223,11 @@ class _Run(Generic[T]):
         if comm.size >= self._min_size:
             self._gives_up_at = None
             return True
-        join_timeout = comm._group.job.settings.join_timeout
-        self._gives_up_at = self._gives_up_at or time.monotonic() + join_timeout
+        settings = comm._group.job.settings
+        self._gives_up_at = self._gives_up_at or time.monotonic() + settings.join_timeout
+        notice = Notice(settings.report_after if comm.rank == 0 else math.inf)
         for _ in ticks():
+            notice.give(f"the job has {comm.size} of min_size={self._min_size} ranks, and waits")
             self._grow()
             if comm.allreduce(time.monotonic() > self._gives_up_at, "or"):
                 break

@@ -57,6 +57,7 @@ class Group:
         self.port: Port | None = None  # if this is the group of a whole job, which can grow
         self.announced = False  # the members know each other's ports
         self.home_in_doubt = False  # perhaps no member listens at the job's first address
+        self.polls = 0  # the calls of grow() that every member is known to have reached
         self.commits = 0  # that are settled. The next may be `prepared`: see recovery.commit
         self.prepared = False
         self.successor: Group | None = None  # the group that the prepared commit would move to

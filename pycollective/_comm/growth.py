@@ -13,7 +13,6 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from pycollective._bootstrap import network, supervisor_link
@@ -73,9 +72,12 @@ def announce(group: Group) -> Port:
     return port
 
 
-def grow(old: Group, allreduce: Callable[[int, Any], int]) -> Group:
+def grow(old: Group) -> Group:
     port = old.port if old.port and old.announced and not old.engine.closed else announce(old)
-    flags = allreduce(HAS_NEWCOMERS * port.has_newcomers() | IS_HOME * port.is_home, "or")
+    flags = old.engine.poll_for_growth(
+        HAS_NEWCOMERS * port.has_newcomers() | IS_HOME * port.is_home
+    )
+    old.polls += 1
     old.home_in_doubt = not flags & IS_HOME
     if not flags & HAS_NEWCOMERS:
         return old

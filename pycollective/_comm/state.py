@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pycollective._comm.communicator import Communicator
+from pycollective._core import Engine
 
 
 class State:
@@ -59,6 +60,7 @@ class Commits:
     def __init__(self, items: Mapping[str, Any] | None) -> None:
         """A newcomer has no items."""
         self.number, self._items = -1, dict[str, Any]()
+        self._sendable: list[type] = []  # the items' types, when they were last tried
         if items is not None:
             self.add(dict(items))
 
@@ -66,11 +68,24 @@ class Commits:
         self._items = _copy(items)
         self.number += 1
 
+    def require_sendable(self, items: dict[str, Any], engine: Engine) -> None:
+        """Tries the items whenever their types change. Otherwise one that cannot be sent would go
+        unnoticed until the ranks change, perhaps hours later, and then end the job."""
+        if (types := [*map(type, items.values())]) == self._sendable:
+            return
+        for name, value in items.items():
+            try:
+                engine.pack(value)
+            except TypeError as error:
+                raise TypeError(
+                    f"state.{name} could not be given to a newcomer. {error}"
+                ) from error
+        self._sendable = types
+
     def share(self, comm: Communicator) -> bool:
         """Gives every rank the latest commit that any has. False if none has any. Collective.
 
-        A rank copies before it tells the others, so once a commit has returned anywhere, every
-        survivor has it or a later one.
+        A rank adds a commit only once every rank has reached it, so that step is whole.
         """
         numbers = comm.allgather(self.number)
         if (latest := max(numbers)) < 0:

@@ -11,7 +11,7 @@ from typing import Any
 COLLECTIVES = (
     "allreduce", "reduce", "scan", "broadcast",  # their data is one block, the whole value
     "reduce_scatter", "allgather", "gather", "scatter",  # one block for each rank
-    "barrier", "alltoall", "split", "empty",  # alltoall has two for each rank; the rest have none
+    "barrier", "alltoall", "split", "empty", "grow",  # alltoall has two a rank; the rest have none
 )  # fmt: skip
 REDUCTIONS = ("allreduce", "reduce", "scan", "reduce_scatter")
 ROOTED = ("reduce", "broadcast", "gather", "scatter")

@@ -15,6 +15,8 @@ class Signature(NamedTuple):
 
     def __str__(self) -> str:
         call, parts = self.call, [self.value] if self.value else []
+        if call.collective == "grow":
+            return "grow() or state.commit()"
         parts += [describe_op(call.op)] if call.op else []
         parts += [f"root={call.root}"] if call.collective in ROOTED else []
         parts += ["exclusive=True"] if call.exclusive else []

@@ -33,7 +33,7 @@ FAILING_SECONDS = 2  # that rank 0 waits for other hosts' events once the job ha
 
 # For each method, the argument that is its value, and for a message the one that names the other
 # rank. None stands for the result. The value of any other collective is its first argument.
-_VALUES = {"broadcast": None, "scatter": None, "barrier": None, "split": None, "empty": None}
+_VALUES = dict.fromkeys(["broadcast", "scatter", "barrier", "split", "empty", "grow"])
 _MESSAGES = {
     "send": ("x", "dest"),
     "isend": ("x", "dest"),

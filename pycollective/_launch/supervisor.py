@@ -48,6 +48,7 @@ class Rank:
     status: int | None = None
     ended: float = 0
     killed: bool = False  # by the supervisor, because another rank failed
+    evicted: bool = False  # the supervisor has killed it, because the others had cut it off
     cause: str = ""  # why it ended, if its exit status does not say
     excluded: bool = False  # the others have called shrink(), and go on without it
 
@@ -63,6 +64,8 @@ class Rank:
             return self.cause
         if self.status == 0:
             return "exited without joining the job, while other ranks waited for it"
+        if self.evicted:
+            return "stopped answering"
         if self.status is not None and self.status < 0:
             return f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
         return f"exited with status {self.status}"
@@ -268,6 +271,11 @@ class Supervisor:
         )
         return self._others > 0 and not done
 
+    @property
+    def has_lost_state(self) -> bool:
+        """Has a job that could grow ended before its work was done?"""
+        return bool(self._ports) and not self._finished and not self._others
+
     def _awaited(self) -> list[Rank]:
         """The running ranks to wait for. An interrupt gives newcomers time to exit too."""
         if self._takes_newcomers() or self._interrupted:
@@ -279,7 +287,8 @@ class Supervisor:
         for rank in self.ranks if self._takes_newcomers() else ():
             may_replace = self._replacements < self.growth.respawn
             if rank.status is None and rank.excluded and rank.silent:
-                self._kill([rank] if may_replace or self.growth.listen else [])
+                rank.evicted = may_replace or bool(self.growth.listen)
+                self._kill([rank] if rank.evicted else [])
             elif not may_replace:
                 continue
             elif self._is_lost(rank) and (hosts := [one for one in self.hosts if not one.ended]):

@@ -32,6 +32,7 @@ __all__ = ["BYTE", "Nccl", "Step", "can_reduce", "reduction"]
 
 START_SECONDS = 120
 ABORT_SECONDS = 5
+DIAGNOSIS_SECONDS = 0.5  # after an error of NCCL's, for news of a lost rank that caused it
 BYTE = TYPES.index("uint8")
 
 
@@ -100,6 +101,8 @@ class Nccl:
             deadline, future = time.monotonic() + self._timeout, communicator.run(steps)
             if not self._wait(future, deadline):
                 engine.time_out((engine.rank + 1) % engine.size)
+                engine.check()
+            for _ in ticks(time.monotonic() + DIAGNOSIS_SECONDS) if future.exception() else ():
                 engine.check()
             future.result()
             # A kernel may end before its data has left the host, and closing would drop that data.

@@ -53,7 +53,8 @@ class NcclCommunicator:
             if os.environ.get("NCCL_COMM_BLOCKING", "").strip() == "1":
                 raise NcclError("NCCL_COMM_BLOCKING=1 would make its calls impossible to abort")
             self._stream = self._cupy.cuda.Stream(non_blocking=True)
-            self._scratch = self._cupy.empty(1, "uint8")
+            with self._stream:  # another stream's pool may give memory that its kernels still use
+                self._scratch = self._cupy.empty(1, "uint8")
             unique_id, config = library.UniqueId.from_buffer_copy(name), library.Config
             library.call(
                 "CommInitRankConfig", self._handle, size, unique_id, rank, config.non_blocking()

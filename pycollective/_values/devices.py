@@ -167,7 +167,8 @@ def following_caller(fn: Callable[[], T], values: list[Any]) -> Callable[[], T]:
         return fn
 
     def follow() -> T:
-        with device, stream:
+        device.use()  # leaving a `with` would select device 0, which makes a context there
+        with stream:
             queued.synchronize()  # the per-thread default stream is another one here
             return fn()
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import signal
+import sys
 import time
 
 import numpy as np
@@ -21,6 +22,7 @@ from pycollective._comm import founding, growth, lifecycle, recovery
 from pycollective._comm.group import Group
 from pycollective._comm.state import Commits
 from tests.comm.crowd import LOST, Crowd, die, stop, until
+from tests.processes import free_address, run, script
 
 ROWS = np.arange(1, 13)
 
@@ -179,12 +181,12 @@ def test_a_commit_whose_barrier_fails_on_one_rank_only(tmp_path, commit):
     """The others have gone on, so it must follow them, and not take them for dead."""
 
     def doubter():
-        run = Context.run
+        original = Context.run
 
         def fail_afterwards(context, codes, description, body):
-            result = run(context, codes, description, body)
+            result = original(context, codes, description, body)
             if description is recovery._COMMIT:
-                Context.run = run
+                Context.run = original
                 context.engine.fail(error := pc.PeerError("it seems that a rank was lost"))
                 raise error
             return result
@@ -385,3 +387,55 @@ def test_elastic_twice_and_shrink_afterwards():
 def test_bad_arguments(arguments, keywords, kind, text):
     with pytest.raises(kind, match=text):
         pc.elastic(*arguments, **keywords)
+
+
+def test_a_step_is_done_again_if_a_rank_was_lost_before_its_commit(tmp_path):
+    def work(comm, state):
+        while state.step < 3:
+            if (state.step, comm.rank, comm.size) == (1, 2, 3):
+                until(lambda: len(list(tmp_path.glob("1.*"))) == 4)
+                die()
+            for part in range(6)[comm.shard(6)]:
+                (tmp_path / f"{state.step}.{part}").touch()
+            state.step += 1
+            state.commit()
+        return comm.size
+
+    with Crowd(3) as crowd:
+        outcomes = [one.outcome() for one in crowd.found(hasty(pc.elastic, work, {"step": 0}))]
+    assert outcomes == [2, 2, LOST] and len(list(tmp_path.iterdir())) == 3 * 6
+
+
+def test_an_item_that_cannot_be_sent_is_refused_at_its_first_commit():
+    def work(comm, state):
+        state.commit()
+        state.model = object()
+        state.commit()
+
+    with Crowd(2) as crowd:
+        ranks = crowd.found(hasty(pc.elastic, work, {"model": None}, allow_pickle=False))
+        for error in (one.outcome() for one in ranks):
+            assert isinstance(error, TypeError) and "state.model could not" in str(error)
+
+
+def test_a_commit_matches_no_other_call():
+    def work(comm, state):
+        return comm.allreduce(0, "or") if comm.rank else state.commit()
+
+    with Crowd(2) as crowd:
+        for error in (one.outcome() for one in crowd.found(hasty(pc.elastic, work, {}))):
+            assert isinstance(error, pc.MismatchError)
+            assert "rank 0 called grow() or state.commit()" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("call", "notice"),
+    [
+        ("pc.elastic(print, {}, min_size=2, join_timeout=1)", "the job has 1 of min_size=2 ranks"),
+        ("pc.join(sys.argv[1], 'token', join_timeout=1)", "this process still waits to join 127."),
+    ],
+)
+def test_a_long_wait_for_newcomers_or_for_admission_says_why(tmp_path, call, notice):
+    command = [sys.executable, script(tmp_path, call), free_address()]
+    said = run(command, {"PYCOLLECTIVE_REPORT_AFTER": "0.1"}, check=False).stderr
+    assert said.count(f"after 0.1 s, {notice}") == 1 and "CollectiveTimeout" in said

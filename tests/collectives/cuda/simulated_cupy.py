@@ -38,6 +38,9 @@ def memory_at(address, size, where):
     return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
+selected = set()  # since CUDA 12, selecting a device makes a context on it
+
+
 class Device:
     def __init__(self, id=None):
         self.id = getattr(_thread, "device", 0) if id is None else id
@@ -48,13 +51,14 @@ class Device:
 
     def use(self):
         _thread.device = self.id
+        selected.add(self.id)
 
     def __enter__(self):
         _thread.__dict__.setdefault("outer", []).append(Device().id)
         self.use()
 
     def __exit__(self, *error):
-        _thread.device = _thread.outer.pop()
+        Device(_thread.outer.pop()).use()
 
 
 class Stream:

@@ -14,7 +14,7 @@ import pycollective as pc
 from pycollective._transports import nccl
 from tests import gpus
 from tests.collectives.cuda import simulated_nccl
-from tests.collectives.cuda.simulated_cupy import log
+from tests.collectives.cuda.simulated_cupy import log, selected
 from tests.processes import ROOT, launcher, run, script
 
 
@@ -45,11 +45,13 @@ def sum_of_ones(comm, cupy):
 def closing(comm, cupy):
     with comm.split(0) as other:
         assert sum_of_ones(other, cupy) == [2] * 4 and gpus.nccl_threads() == 1
+        assert other.submit(sum_of_ones, other, cupy).result() == [2] * 4
         home = cupy.cuda.Device()
         closer = threading.Thread(target=other.close)  # whose device is 0
         closer.start()
         closer.join()
     assert cupy.cuda.Device().id == home.id
+    assert selected <= {home.id}
 
 
 def test_closing_aborts_on_the_communicators_device(simulate):
@@ -100,6 +102,24 @@ def faults(comm, cupy):
 
 def test_a_mismatch_never_reaches_nccl_and_a_fault_aborts_it(simulate):
     simulate(faults)
+
+
+def loss_that_nccl_sees_first(comm, cupy):
+    sum_of_ones(comm, cupy)
+
+    def fail(_):
+        time.sleep(0.05)
+        comm._engine.fail(ValueError("the cause"))
+
+    simulated_nccl.faults.add("hang" if comm.rank else "kernel")
+    if comm.rank:
+        simulated_nccl.hooks["launch"] = fail
+    with pytest.raises(pc.PeerError, match="the cause"):
+        sum_of_ones(comm, cupy)
+
+
+def test_a_lost_rank_is_a_peer_error_even_if_nccl_fails_first(simulate):
+    simulate(loss_that_nccl_sees_first)
 
 
 def fault_during_a_launch(comm, cupy):
