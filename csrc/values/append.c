@@ -1,12 +1,13 @@
 /* Most of the time to reduce a large dict goes into building the result, and most of that into the
  * cache misses of comparing each key with those it collides with. Distinct keys need no comparing,
  * but no public function will take our word for it. So on the versions of CPython that this has been
- * tested with, entries are written straight into the table, through CPython's own header, while it
- * has room; PyDict_SetItem does the growing, and on other versions everything. */
+ * tested with, a table of the final size is made through CPython's own header, and entries are written
+ * straight into it. PyDict_SetItem does the rest, and on other versions everything. */
 #include <patchlevel.h>
 #include <pyconfig.h>
 
-#if PY_VERSION_HEX >= 0x030b0000 && PY_VERSION_HEX < 0x030e0000 && !defined(Py_GIL_DISABLED) && !defined(PYPY_VERSION)
+#if PY_VERSION_HEX >= 0x030b0000 && PY_VERSION_HEX < 0x030e0000 && !defined(Py_GIL_DISABLED) && !defined(Py_DEBUG) && \
+    !defined(PYPY_VERSION)
 #define DIRECT
 #define Py_BUILD_CORE_MODULE
 #endif
@@ -26,6 +27,29 @@ static bool needs_no_tracking(PyObject *dict, PyObject *value) {
 
 static Py_hash_t known_hash(PyObject *key) {
     return PyUnicode_CheckExact(key) ? ((PyASCIIObject *)key)->hash : PyLong_CheckExact(key) ? PyObject_Hash(key) : -1;
+}
+
+/* Gives an empty dict the table that it would have grown to, as dictobject.c's new_keys_object makes it. Growing
+ * would hash every key into each table on the way. Without the memory for it, the dict grows as usual. */
+static void presize(PyDictObject *dict, PyObject *keys) {
+    Py_ssize_t count = PyList_GET_SIZE(keys);
+    uint8_t log2_size = 8;
+    if (count < 128 || count >= 1 << 30) return;
+    while (((Py_ssize_t)2 << log2_size) / 3 < count) log2_size++;
+    bool strings = PyUnicode_CheckExact(PyList_GET_ITEM(keys, 0));
+    uint8_t log2_bytes = log2_size + (log2_size < 16 ? 1 : 2);
+    size_t usable = ((size_t)2 << log2_size) / 3, indices = (size_t)1 << log2_bytes;
+    size_t size = sizeof(PyDictKeysObject) + indices +
+                  usable * (strings ? sizeof(PyDictUnicodeEntry) : sizeof(PyDictKeyEntry));
+    PyDictKeysObject *table = (PY_VERSION_HEX < 0x030d0000 ? PyObject_Calloc : PyMem_Calloc)(1, size);
+    if (!table) return;
+    table->dk_refcnt = 1;
+    table->dk_log2_size = log2_size;
+    table->dk_log2_index_bytes = log2_bytes;
+    table->dk_kind = strings ? DICT_KEYS_UNICODE : DICT_KEYS_GENERAL;
+    table->dk_usable = (Py_ssize_t)usable;
+    memset(table->dk_indices, 0xff, indices); /* DKIX_EMPTY */
+    dict->ma_keys = table;                    /* in place of the empty one, which is static */
 }
 
 /* Only tables of 2**8 to 2**31 slots, whose indices are int16 or int32. */
@@ -59,9 +83,13 @@ static int append_directly(PyDictObject *dict, PyObject *key, PyObject *value, P
 
 int pc_dict_append(PyObject *dict, PyObject *keys, PyObject *values) {
     Py_ssize_t count = PyList_GET_SIZE(keys);
+#ifdef DIRECT
+    presize((PyDictObject *)dict, keys);
+#endif
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *key = PyList_GET_ITEM(keys, i), *value = PyList_GET_ITEM(values, i);
 #ifdef DIRECT
+        if (i + 2 * AHEAD < count) __builtin_prefetch(PyList_GET_ITEM(keys, i + 2 * AHEAD), 1);
         if (needs_no_tracking(dict, value) &&
             append_directly((PyDictObject *)dict, key, value, PyList_GET_ITEM(keys, i + AHEAD < count ? i + AHEAD : i)))
             continue;

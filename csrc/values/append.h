@@ -2,8 +2,7 @@
 #pragma once
 #include <Python.h>
 
-/* Appends the items of two lists to a dict that only the caller has seen. 0, or -1 with an
- * exception set. */
+/* Puts the items of two lists in a dict that is fresh from PyDict_New. 0, or -1 with an exception set. */
 int pc_dict_append(PyObject *dict, PyObject *keys, PyObject *values);
 
 /* Gives new values to such a dict, which has exactly these keys already, in this order. */

@@ -184,6 +184,9 @@ def unite(list lists):
             if all_places and 0 <= i < count - AHEAD:
                 prefetch_match(&table[0], mask, place_mask, ahead[(i + AHEAD // 2) % AHEAD], united, False)
                 prefetch_match(&table[0], mask, place_mask, ahead[(i + AHEAD // 4) % AHEAD], united, True)
+            if i + 2 * AHEAD < count:
+                __builtin_prefetch(PySequence_Fast_ITEMS(keys)[i + 2 * AHEAD])
+                __builtin_prefetch(<char *>PySequence_Fast_ITEMS(keys)[i + 2 * AHEAD] + 56)
             if i + AHEAD < count:
                 at = ahead[(i + AHEAD) % AHEAD] = mix(PyObject_Hash(keys[i + AHEAD]))
                 __builtin_prefetch(&table[at & mask])
