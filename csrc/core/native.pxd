@@ -192,6 +192,7 @@ cdef extern from "engine/executor.h" nogil:
         int length, blocks, most_steps, most_spans
         size_t slice
         int owners, team_root
+        flag in_step
     ctypedef struct pc_arena:
         char *data
     void *pc_arena_reserve(pc_arena *arena, size_t size)

@@ -20,10 +20,11 @@ cdef class Plan:
     cdef const char *algorithm
 
     def __cinit__(self, code, int blocks, int most_steps, int most_spans, size_t slice, str algorithm not None,
-                  int owners, int team_root):
+                  int owners, int team_root, bint in_step):
         self.algorithm = algorithm_name(algorithm)
         self.code = np.array([*code, 0], np.intc)
-        self.plan = pc_plan(&self.code[0], len(code), blocks, most_steps, most_spans, slice, owners, team_root)
+        self.plan = pc_plan(&self.code[0], len(code), blocks, most_steps, most_spans, slice, owners, team_root,
+                            in_step)
 
 
 cdef inline int block_count(Engine e, int collective) noexcept:

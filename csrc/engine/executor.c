@@ -100,6 +100,7 @@ typedef struct {
     pc_message *messages;
     struct iovec *spans;
     bool first_pass;
+    int unsent_limit;
 } execution;
 
 typedef struct {
@@ -136,8 +137,9 @@ static int run_round(execution *run, const step *first, int steps) {
             if (part->size) spans[used++] = (struct iovec){data, part->size};
         }
         if (used == 1 && !run->first_pass) continue; /* an empty message only carries the signature */
-        pc_message_start(&run->messages[count++], s->peer, PC_COLLECTIVE_CHANNEL, s->action == PC_SEND,
+        pc_message_start(&run->messages[count], s->peer, PC_COLLECTIVE_CHANNEL, s->action == PC_SEND,
                          run->waiter->history_hash, spans, used);
+        run->messages[count++].unsent_limit = run->unsent_limit;
         spans += used;
     }
     pc_executor *executor = run->executor;
@@ -189,7 +191,8 @@ int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const p
                         (size_t)plan->most_spans * sizeof(struct iovec));
     if (!blocks) return out_of_memory(w);
     team.shares = blocks + count;
-    execution run = {executor, w, task, (slice *)(team.shares + shares), NULL, NULL, true};
+    execution run = {executor, w, task, (slice *)(team.shares + shares), NULL, NULL, true,
+                     plan->in_step ? (int)plan->slice : 0};
     run.messages = (pc_message *)(run.slices + count);
     run.spans = (struct iovec *)(run.messages + plan->most_steps);
     if (!pc_has_block_per_rank(task->collective)) divide(task->blocks, blocks, plan->blocks);
@@ -220,7 +223,10 @@ int pc_execute(pc_executor *executor, pc_waiter *w, const pc_plan *plan, const p
             code = (const int *)s;
         }
         for (size_t b = 0; b < count; b++) {
-            const slice *part = &run.slices[b];
+            slice *part = &run.slices[b];
+            if (!plan->owners && plan->team_root >= 0 && part->size &&
+                pc_team_broadcast(executor->team, w, plan->team_root, &part->value, part->result, part->size))
+                return -1;
             if (blocks[b].out && part->size && part->value != part->result)
                 pc_copy(part->result, part->value, part->size);
             if (!team.slots || (task->collective == PC_REDUCE && plan->team_root < 0)) continue;

@@ -13,7 +13,9 @@ typedef struct {
     int most_steps, most_spans; /* in any one round, counting a span for each header */
     size_t slice;               /* the most bytes of a block that one pass moves */
     int owners;                 /* 0, or as in team.h; the rounds then move only this rank's share of a slice */
-    int team_root;              /* with `owners`: the rank in this team that is a reduce's root, or -1 */
+    /* A rank in this team, or -1. With `owners` it is a reduce's root; without, it broadcasts each pass's result. */
+    int team_root;
+    bool in_step; /* each socket should hold back only one slice, so that no branch of a pipeline runs ahead */
 } pc_plan;
 
 /* A buffer that is reused from call to call. */

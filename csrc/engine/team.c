@@ -1,5 +1,6 @@
 #include "engine/team.h"
 
+#include "shm/broadcast.h"
 #include "shm/collectives.h"
 #include "shm/gather.h"
 #include "shm/windows.h"
@@ -32,4 +33,10 @@ int pc_team_gather(const pc_team *team, pc_waiter *w, int root, const pc_block *
     pc_task task = {.collective = all ? PC_ALLGATHER : PC_GATHER, .root = all ? 0 : root, .blocks = team->shares};
     int status = all && slice->size >= PC_WINDOW_BYTES ? pc_shm_allgather_windows(team->slots, w, &task) : PC_DECLINED;
     return status == PC_DECLINED ? pc_shm_gather(team->slots, w, &task) : status;
+}
+
+int pc_team_broadcast(pc_slots *slots, pc_waiter *w, int root, const char **value, char *result, size_t size) {
+    pc_block block = slots->rank == root ? (pc_block){*value, NULL, size, 0} : (pc_block){NULL, result, size, 0};
+    if (slots->rank != root) *value = result;
+    return pc_shm_broadcast(slots, w, &(pc_task){.collective = PC_BROADCAST, .root = root, .blocks = &block});
 }

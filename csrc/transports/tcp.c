@@ -16,6 +16,7 @@ enum { UNOPENED = -1, OPENING = -2, SPANS_AT_ONCE = 256 };
  * not wait for the receiver's call, and can close the socket without unread data causing a reset. */
 typedef struct {
     pc_connection collectives, p2p_out, p2p_in; /* a descriptor may be UNOPENED or OPENING */
+    int unsent_limit;                           /* as last set on `collectives` */
 } sockets;
 
 typedef struct {
@@ -50,6 +51,11 @@ static bool open_socket(tcp *t, pc_message *m, pc_connection *connection) {
 static void move(pc_transport *transport, pc_message *m) {
     pc_connection *connection = socket_for((tcp *)transport, m);
     if (connection->fd < 0 && !open_socket((tcp *)transport, m, connection)) return;
+    int *limit = &((tcp *)transport)->peers[m->peer].unsent_limit;
+    if (m->sending && m->channel == PC_COLLECTIVE_CHANNEL && *limit != m->unsent_limit) {
+        *limit = m->unsent_limit;
+        setsockopt(connection->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, limit, sizeof *limit);
+    }
     struct iovec *spans = m->spans, capped = *spans;
     size_t count = pc_min((size_t)m->span_count, SPANS_AT_ONCE);
     if (!connection->tls && m->total - m->moved > 1u << 30) { /* macOS refuses a call of 2 GiB or more */
@@ -93,6 +99,6 @@ pc_transport *pc_tcp_open(pc_monitor *monitor, bool loopback) {
     t->monitor = monitor;
     t->loopback = loopback;
     pc_connection unopened = {UNOPENED, NULL};
-    for (int peer = 0; peer < monitor->size; peer++) t->peers[peer] = (sockets){unopened, unopened, unopened};
+    for (int peer = 0; peer < monitor->size; peer++) t->peers[peer] = (sockets){unopened, unopened, unopened, 0};
     return &t->transport;
 }

@@ -26,6 +26,7 @@ typedef struct {
     int error;           /* once the connection is broken: an errno, or a code for `describe` */
     void *state;         /* the transport's own */
     bool nontemporal;    /* what it receives is part of something too large for the cache */
+    int unsent_limit;    /* if not 0, the most bytes that should wait in a socket for their turn on the wire */
 } pc_message;
 
 #define PC_ERROR_BYTES 1024 /* at least any MPI_MAX_ERROR_STRING */
@@ -51,7 +52,7 @@ static inline void pc_message_start(pc_message *m, int peer, int channel, bool s
     for (int i = 1; i < span_count; i++) size += spans[i].iov_len;
     pc_message_header header = {history_hash, size};
     *m = (pc_message){peer, channel, sending, header, header, spans, span_count, 0,
-                      sizeof header + size, 0, 0, false};
+                      sizeof header + size, 0, 0, false, 0};
     spans[0] = (struct iovec){&m->header, sizeof header};
 }
 

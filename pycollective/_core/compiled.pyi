@@ -129,6 +129,7 @@ class Plan:
         algorithm: str,
         owners: int,
         team_root: int,
+        in_step: bool,
     ) -> None: ...
 
 @final

@@ -27,6 +27,7 @@ def compile_schedule(schedule: Schedule) -> Plan:
         schedule.algorithm,
         schedule.owners,
         schedule.team_root,
+        schedule.in_step,
     )
 
 

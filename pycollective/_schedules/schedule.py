@@ -31,7 +31,8 @@ class Schedule(NamedTuple):
     algorithm: str = ""  # its name, for a trace, once it has been chosen
     slice: int = 0  # the bytes of each block that one pass moves, if not those of `slice_bytes`
     owners: int = 0  # as in csrc/engine/team.h; the rounds then move only this rank's share
-    team_root: int = -1  # with `owners`: the root's place in this rank's team, if it is there
+    team_root: int = -1  # these two as in csrc/engine/executor.h
+    in_step: bool = False
 
 
 class Cost(NamedTuple):

@@ -1,5 +1,7 @@
 """Chooses a call's schedule by its predicted cost, using only what every rank knows."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pycollective._core.codes import BUILT_IN_ALGORITHMS
@@ -31,7 +33,7 @@ NAMES = (*BUILT_IN_ALGORITHMS, *TABLE)  # by code
 
 
 CONGESTING_BYTES = 256 << 10  # for each rank
-SHARED_BYTES = 256 << 10  # from which several ranks of a host each take a share across
+SHARED_BYTES = 256 << 10  # from which a host's part of a call is a shared-memory collective
 LONG_PASS_BYTES = 256 << 20  # of all blocks in one pass over a long link
 LONG_ROUND_TRIP = 2e-3  # seconds; anything less is within one data centre
 
@@ -188,7 +190,7 @@ class Selector(NamedTuple):
         if not levels:
             return self.schedule(collective, best, root, nbytes)
         across = TABLE[best][collective]
-        compose = two_level.by_shares if self._shares(collective, nbytes) else two_level.schedule
+        compose = self._composition(collective, nbytes)
         schedule = compose(collective, across, self.teams, self.rank, root)
         return self._sliced(schedule, f"two_level+{best}", across)
 
@@ -201,16 +203,20 @@ class Selector(NamedTuple):
         window = self.link.window if self.transport == "network" else 0
         return min(window, LONG_PASS_BYTES // blocks) // 64 * 64
 
-    def _shares(self, collective: str, nbytes: int) -> bool:
+    def _composition(self, collective: str, nbytes: int) -> Callable[..., Schedule]:
         """Only the smallest team's number of ranks can own shares, and an owner reads its share
         from all of its team. So a tree does better where teams are very unequal."""
         sizes = [len(team) for team in self.teams]
-        long = collective in ("allreduce", "reduce") and nbytes >= SHARED_BYTES
-        return long and self.teams_have_slots and max(sizes) <= 4 * min(sizes)
+        if nbytes >= SHARED_BYTES and self.teams_have_slots:
+            if collective in ("broadcast", "allgather"):
+                return functools.partial(two_level.schedule, by_slots=True)
+            if collective in ("allreduce", "reduce") and max(sizes) <= 4 * min(sizes):
+                return two_level.by_shares
+        return two_level.schedule
 
     def _sliced(self, schedule: Schedule, name: str, algorithm: Algorithm) -> Schedule:
         """Sets how much one pass moves, which does not change a result's bits."""
         size = self.prices.slice(algorithm, schedule.blocks) * max(schedule.owners // 2, 1)
         if not algorithm.pipelined:  # each round then waits for a crossing of the link
             size = max(size, self.window(schedule.blocks))
-        return schedule._replace(algorithm=name, slice=size)
+        return schedule._replace(algorithm=name, slice=size, in_step=algorithm.converging)

@@ -1,4 +1,4 @@
-"""Long reductions on real hosts of several ranks, and calls over a long link."""
+"""Long calls on real hosts of several ranks, and calls over a long link."""
 
 import contextlib
 import os
@@ -81,6 +81,38 @@ def test_unequal_hosts_with_ranks_dealt_round():
     with hosts.network(3) as machines:
         statuses, output = run_on([machines[i] for i in (0, 1, 2, 1, 0, 2, 0)], long_reductions)
     assert statuses == [0, 0, 0, 0, 0, -signal.SIGKILL, 0], output
+
+
+def long_movements(comm):
+    def part(rank, count):
+        return np.arange(count * (rank != 1) + rank) % 251 + rank
+
+    for count in (33_001, 700_003):
+        for root in range(comm.size):
+            x, expected = part(comm.rank, count), part(root, count)
+            assert_same(comm.broadcast(x, root=root), expected)
+            out = expected.copy() if comm.rank == root else np.zeros_like(expected)
+            comm.broadcast(out, root=root, out=out, compress="lz4" if root % 2 else None)
+            assert_same(out, expected)
+        parts = [part(rank, count) for rank in range(comm.size)]
+        assert_same(comm.allgather(parts[comm.rank]), parts)
+        for theirs, own in zip(comm.allgather({"x": parts[comm.rank]}), parts, strict=True):
+            assert_same(theirs["x"], own)
+
+    with pytest.raises(pc.MismatchError):
+        for _ in range(2):
+            comm.broadcast(x, root=2 * (comm.rank == 3))
+
+
+def test_long_broadcasts_and_allgathers_end_in_shared_memory():
+    teams = [[0, 2, 4], [1, 3], [5]]
+    assert (
+        Selector(3, 6, "network", teams, True).schedule("broadcast", None, 3, 1 << 20).team_root
+        == 1
+    )
+    with hosts.network(3) as machines:
+        statuses, output = run_on([machines[i] for i in (0, 1, 0, 1, 0, 2)], long_movements)
+    assert statuses == [0] * 6, output
 
 
 def short_values(comm):

@@ -6,7 +6,8 @@ It costs that algorithm at p = the number of teams, plus the trees at the price 
 keeps rank order if that algorithm does and each team is a run of ranks.
 
 A long allreduce or reduce goes `by_shares` instead: the team's part is a shared-memory collective,
-and several of its ranks each take a share across.
+and several of its ranks each take a share across. A long broadcast or allgather ends `by_slots`: with
+a shared-memory broadcast, in which the leader copies the data once and not once a level.
 
 Karonis et al., "Exploiting hierarchy in parallel computer networks to optimize collective operation
 performance", 2000.
@@ -31,7 +32,9 @@ COLLECTIVES = {
 }
 
 
-def schedule(collective: str, between: Algorithm, teams: Teams, rank: int, root: int) -> Schedule:
+def schedule(
+    collective: str, between: Algorithm, teams: Teams, rank: int, root: int, by_slots: bool = False
+) -> Schedule:
     leaders = [root if root in team else team[0] for team in teams]
     own = next(index for index, team in enumerate(teams) if rank in team)
     team = teams[own]
@@ -54,7 +57,10 @@ def schedule(collective: str, between: Algorithm, teams: Teams, rank: int, root:
 
     middle = [steps if rank == leaders[own] else [] for steps in outer.rounds]
     before, after = COLLECTIVES[collective]
-    return Schedule(blocks, within(before) + _rename(middle, leaders, shares) + within(after))
+    rounds = within(before) + _rename(middle, leaders, shares)
+    if by_slots and len(team) > 1:
+        return Schedule(blocks, rounds, team_root=team.index(leaders[own]))
+    return Schedule(blocks, rounds + within(after))
 
 
 def by_shares(collective: str, between: Algorithm, teams: Teams, rank: int, root: int) -> Schedule:
