@@ -131,9 +131,9 @@ cdef class Engine:
         else:
             self.executor.team = slots
 
-    def attach_tcp(self, bint between_hosts):
+    def attach_tcp(self, bint between_hosts, bint near):
         self.waiter.between_hosts = between_hosts
-        self.tcp = pc_tcp_open(self.monitor, not between_hosts)
+        self.tcp = pc_tcp_open(self.monitor, near)
         self.route(self.tcp, range(self.size))
 
     def attach_mpi(self, MpiTransport transport not None, peers):

@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -22,13 +23,25 @@ typedef struct {
 typedef struct {
     pc_transport transport;
     pc_monitor *monitor;
-    bool loopback;
+    bool near;
     sockets peers[];
 } tcp;
 
 static pc_connection *socket_for(tcp *t, const pc_message *m) {
     sockets *s = &t->peers[m->peer];
     return m->channel == PC_COLLECTIVE_CHANNEL ? &s->collectives : m->sending ? &s->p2p_out : &s->p2p_in;
+}
+
+/* BBR is made for long paths. On a short and fast one its pacing costs up to 30% of the speed, so it gives way to
+ * Reno, which needs no privilege. Any other choice of the host's stands. */
+static void avoid_pacing(int fd) {
+#ifdef TCP_CONGESTION
+    char name[16] = "";
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name});
+    if (!strncmp(name, "bbr", 3)) setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+#else
+    (void)fd;
+#endif
 }
 
 /* Returns true once the socket is ready. It does not block. */
@@ -42,9 +55,7 @@ static bool open_socket(tcp *t, pc_message *m, pc_connection *connection) {
     connection->fd = OPENING;
     int error = pc_endpoint_take(monitor->endpoint, &rank, purpose, monitor->id, dials, connection);
     if (error != EAGAIN) m->error = error;
-#ifdef TCP_CONGESTION /* BBR's pacing costs loopback 10% of its speed, and choosing Reno needs no privilege */
-    if (!error && t->loopback) setsockopt(connection->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
-#endif
+    if (!error && t->near) avoid_pacing(connection->fd);
     return !error;
 }
 
@@ -92,12 +103,12 @@ static void close_all(pc_transport *transport) {
     free(t);
 }
 
-pc_transport *pc_tcp_open(pc_monitor *monitor, bool loopback) {
+pc_transport *pc_tcp_open(pc_monitor *monitor, bool near) {
     tcp *t = malloc(sizeof *t + (size_t)monitor->size * sizeof(sockets));
     if (!t) return NULL;
     t->transport = (pc_transport){.move = move, .close = close_all, .descriptor = descriptor, .flushed = flushed};
     t->monitor = monitor;
-    t->loopback = loopback;
+    t->near = near;
     pc_connection unopened = {UNOPENED, NULL};
     for (int peer = 0; peer < monitor->size; peer++) t->peers[peer] = (sockets){unopened, unopened, unopened, 0};
     return &t->transport;

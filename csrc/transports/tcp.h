@@ -3,4 +3,5 @@
 #include "control/monitor.h"
 #include "transports/transport.h"
 
-pc_transport *pc_tcp_open(pc_monitor *monitor, bool loopback);
+/* `near` says that all the peers are within one data centre. */
+pc_transport *pc_tcp_open(pc_monitor *monitor, bool near);

@@ -37,6 +37,9 @@ class _Union:
 
     def __init__(self, lists: list[list[Any]]) -> None:
         self.keys, self._places = _keys.unite(lists)
+        # Freeing only the duplicates would leave holes all over the heap, in which the keys of later
+        # calls get scattered. That makes those calls up to 1.8 times as slow.
+        self.lists = lists
 
     def earliest(self, positions: list[Positions]) -> Positions:
         """The least of the positions that the lists give each key."""
@@ -104,6 +107,9 @@ class DictPlan:
 
     def reduce(self, context: Context, call: Call, column: Any, op: Op) -> dict[Any, Any] | None:
         engine, collector = context.engine, context.collector(call)
+        if self.uses == 2:  # these keys stay, so their memory matters more
+            for union in (self._union, *self._in_team.values()):
+                union.lists = []
         if self._shares is None:
             columns = executor.gather(engine, column, collector)
         else:
