@@ -7,8 +7,8 @@ lost or repeated, if a rank ends that nobody harmed, or if a target is missed. T
 network namespaces, which need root. The jobs run side by side for --seconds. The times are taken
 before that, from each job alone, in a run of two minutes at most.
 
-One rank is spared for the first half, so that a leak has time to show in it. BENCH_PAUSE sets the
-seconds between steps; a longer one leaves cores for other work.
+One rank is spared for the first half, so that a leak has time to show in it. A longer --pause
+between the steps of the long run leaves cores for other work.
 """
 
 import os
@@ -29,6 +29,7 @@ import time
 
 import report
 from churn_job import LIMIT, SILENCE, Failure, Job, require
+from churn_rank import PAUSE
 
 import pycollective as pc
 
@@ -234,7 +235,8 @@ def growth(samples):
     return [max(column) for column in zip(*found, strict=True)]
 
 
-def measure(host_count, seconds, args):
+def measure(host_count, seconds, pause, args):
+    os.environ["BENCH_PAUSE"] = pause
     churn = Churn(host_count, args.seed, args.fresh)
     try:
         churn.run(seconds)
@@ -308,6 +310,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--seconds", type=float, default=3600)
+    add("--pause", default=PAUSE, help="the seconds between steps")
     add("--seed", type=int, default=0)
     add("--hosts", default="1,3", help="the number of hosts of each run")
     add("--fresh", action="store_true", help="start an interpreter for each rank, and fork none")
@@ -321,12 +324,13 @@ def main():
     context = multiprocessing.get_context("fork")
     with concurrent.futures.ProcessPoolExecutor(len(counts), context) as pool:
 
-        def start(count, seconds):
-            return pool.submit(measure, count, seconds, args)
+        def start(count, seconds, pause=PAUSE):
+            return pool.submit(measure, count, seconds, pause, args)
 
         timed = [] if args.no_targets else counts
         alone = [start(count, min(args.seconds, TIMED_SECONDS)).result() for count in timed]
-        results = [run.result() for run in [start(count, args.seconds) for count in counts]]
+        together = [start(count, args.seconds, args.pause) for count in counts]
+        results = [run.result() for run in together]
     if (failed := not all(alone + results)) or args.no_targets:
         return int(failed)
     targets, labels = report.Targets(), [f"{n} host{'s' * (n > 1)}" for n in counts]

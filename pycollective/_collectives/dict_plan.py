@@ -37,8 +37,8 @@ class _Union:
 
     def __init__(self, lists: list[list[Any]]) -> None:
         self.keys, self._places = _keys.unite(lists)
-        # Freeing only the duplicates would leave holes all over the heap, in which the keys of later
-        # calls get scattered. That makes those calls up to 1.8 times as slow.
+        # Freeing only the duplicates would leave holes all over the heap, in which the keys of
+        # later calls get scattered. That makes those calls up to 1.8 times as slow.
         self.lists = lists
 
     def earliest(self, positions: list[Positions]) -> Positions:

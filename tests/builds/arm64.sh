@@ -66,6 +66,15 @@ python -m tests.builds.kernel_bits > "$folder/x86_64.txt"
 diff "$folder/x86_64.txt" "$folder/arm64.txt"
 echo "$(wc -l < "$folder/arm64.txt") kernels give the same bits"
 
+echo "==> Running a job with a rank on each processor"
+(
+    export PYCOLLECTIVE_SIZE=2 PYCOLLECTIVE_TOKEN=arm64 PYCOLLECTIVE_TRANSPORT=tcp PYCOLLECTIVE_JOIN_TIMEOUT=60
+    export PYCOLLECTIVE_ADDRESS=$(python -c 'from tests.processes import free_address; print(free_address())')
+    PYCOLLECTIVE_RANK=0 python tests/values/longdouble_job.py &
+    PYCOLLECTIVE_RANK=1 "$venv/bin/python" tests/values/longdouble_job.py
+    wait $!
+)
+
 echo "==> Testing"
 export MPIR_CVAR_CH4_CMA_ENABLE=0 UCX_TLS=self,posix # the emulator has no process_vm_readv
 suite="tests/core/test_kernels.py tests/test_conformance.py::test_processes[{shm,tcp,mpi}-2]"

@@ -6,8 +6,8 @@ It costs that algorithm at p = the number of teams, plus the trees at the price 
 keeps rank order if that algorithm does and each team is a run of ranks.
 
 A long allreduce or reduce goes `by_shares` instead: the team's part is a shared-memory collective,
-and several of its ranks each take a share across. A long broadcast or allgather ends `by_slots`: with
-a shared-memory broadcast, in which the leader copies the data once and not once a level.
+and several of its ranks each take a share across. A long broadcast or allgather ends `by_slots`:
+with a shared-memory broadcast, in which the leader copies the data once and not once a level.
 
 Karonis et al., "Exploiting hierarchy in parallel computer networks to optimize collective operation
 performance", 2000.
