@@ -133,7 +133,7 @@ cdef class Engine:
 
     def attach_tcp(self, bint between_hosts, bint near):
         self.waiter.between_hosts = between_hosts
-        self.tcp = pc_tcp_open(self.monitor, near)
+        self.tcp = pc_tcp_open(self.monitor, not between_hosts, near)
         self.route(self.tcp, range(self.size))
 
     def attach_mpi(self, MpiTransport transport not None, peers):

@@ -232,7 +232,7 @@ cdef extern from "messages/matcher.h" nogil:
     void pc_matcher_abort(pc_matcher *matcher)
 
 cdef extern from "transports/tcp.h" nogil:
-    pc_transport *pc_tcp_open(pc_monitor *monitor, flag near)
+    pc_transport *pc_tcp_open(pc_monitor *monitor, flag loopback, flag near)
 
 cdef extern from "transports/fifos.h" nogil:
     size_t pc_fifos_size(int local_size)

@@ -4,4 +4,4 @@
 #include "transports/transport.h"
 
 /* `near` says that all the peers are within one data centre. */
-pc_transport *pc_tcp_open(pc_monitor *monitor, bool near);
+pc_transport *pc_tcp_open(pc_monitor *monitor, bool loopback, bool near);

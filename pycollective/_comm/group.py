@@ -106,7 +106,7 @@ class Group:
         if mpi_comm is not None:
             self._attach_mpi(mpi_comm)
         between_hosts = len(self.on_host) < engine.size
-        engine.attach_tcp(between_hosts, near=not (between_hosts and self.job.link.window))
+        engine.attach_tcp(between_hosts, near=not self.job.link.window)
         engine.set_thread_peers(self.in_process)
         engine.open_messages(MessageFuture, self.job.mpi_allows_threads)
 
