@@ -165,6 +165,7 @@ def test_a_rank_dies_as_work_returns(tmp_path, number):
 
         def work(comm, state):
             calls.append(comm.size)
+            comm.barrier()  # or a slow rank could hear of the death before its first call
             if comm.rank == 1 and comm.size == 3:
                 at_step(number, die, tmp_path, [(Context, "run")])
             return state.x
