@@ -33,6 +33,7 @@ static bool prefers_cross_memory(const pc_slots *slots, const pc_task *task) {
     case PC_BROADCAST: return task->blocks->size >= SINGLE_CROSS_MEMORY_BYTES;
     case PC_GATHER:
     case PC_SCATTER: return pc_longest_block(task, slots->size) >= least;
+    case PC_ALLTOALL: return slots->size > 2 && task->longest >= CROSS_MEMORY_BYTES;
     default: return false;
     }
 }
@@ -53,7 +54,6 @@ int pc_shm_collective(pc_slots *slots, pc_waiter *w, const pc_task *task) {
     if (prefers_cross_memory(slots, task)) {
         int status = pc_shm_cross_memory(slots, w, task);
         if (status != PC_DECLINED) return status;
-        slots->cross_memory_denied = true;
     }
 
     switch (task->collective) {

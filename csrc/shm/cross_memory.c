@@ -6,6 +6,7 @@
  *
  *     broadcast         2α + nβ, or 2α + (p-1)/p · nβ if the root's output is its input
  *     gather, scatter   2α + n/p · β
+ *     alltoall          2α + (p-1)/p · nβ, for n bytes a rank
  */
 #define _GNU_SOURCE
 #include "shm/cross_memory.h"
@@ -24,7 +25,8 @@ typedef struct {
     /* In another PID namespace `pid` is some other process, which will not have the cookie in its guard page. */
     uint64_t *guard_page;
     uint64_t cookie;
-    char *data[]; /* the root's blocks in a gather or scatter; else the one block */
+    bool needs_slots;
+    char *data[]; /* its blocks in an alltoall, or the root's in a gather or scatter; else the one block */
 } peer_info;
 
 /* Every copy starts with 8 bytes of the peer's guard page, which the peer makes inaccessible if it fails.
@@ -64,6 +66,12 @@ static bool copy_with(pc_slots *slots, pc_waiter *w, const pc_task *task, int ra
                        : copy(w, peer, false, whole->out + head, peer->data[0] + head, whole->size - head);
     }
     const pc_block *own = &task->blocks[slots->rank], *theirs = &task->blocks[rank];
+    if (task->collective == PC_ALLTOALL) {
+        const pc_block *taken = &task->blocks[slots->size + rank];
+        pc_count_bytes(&w->bytes_sent, theirs->size);
+        pc_count_bytes(&w->bytes_received, taken->size);
+        return copy(w, peer, false, taken->out, peer->data[slots->rank], taken->size);
+    }
     bool gathers = task->collective == PC_GATHER;
     if (slots->rank == task->root) {
         pc_count_bytes(gathers ? &w->bytes_received : &w->bytes_sent, theirs->size);
@@ -73,8 +81,16 @@ static bool copy_with(pc_slots *slots, pc_waiter *w, const pc_task *task, int ra
     return copy(w, peer, gathers, gathers ? (char *)own->in : own->out, peer->data[slots->rank], own->size);
 }
 
+/* An alltoall in place would overwrite what others have yet to read, and the kernel cannot follow strides. */
+static bool needs_slots(const pc_slots *slots, const pc_task *task) {
+    if (task->collective != PC_ALLTOALL) return false;
+    for (int rank = 0; rank < slots->size; rank++)
+        if (task->blocks[rank].size && task->blocks[rank].in == task->blocks[slots->size + rank].out) return true;
+    return task->strides;
+}
+
 static int publish_and_copy(pc_slots *slots, pc_waiter *w, const pc_task *task) {
-    bool is_root = slots->rank == task->root, done = true;
+    bool all = task->collective == PC_ALLTOALL, with_all = all || slots->rank == task->root, done = true;
     const pc_block *own = &task->blocks[task->collective == PC_BROADCAST ? 0 : slots->rank];
     size_t size = sizeof(peer_info) + (size_t)slots->size * sizeof(char *);
     uint64_t step = slots->finished;
@@ -82,22 +98,30 @@ static int publish_and_copy(pc_slots *slots, pc_waiter *w, const pc_task *task) 
     if (!ours) return -1;
     *slots->guard_page = pc_mix(w->history_hash, (uint64_t)slots->rank);
     *ours = (peer_info){.pid = getpid(), .guard_page = slots->guard_page, .cookie = *slots->guard_page};
+    ours->needs_slots = needs_slots(slots, task);
     ours->data[0] = (char *)own->in;
     ours->data[1] = own->out;
-    for (int rank = 0; is_root && task->collective != PC_BROADCAST && rank < slots->size; rank++)
+    for (int rank = 0; with_all && task->collective != PC_BROADCAST && rank < slots->size; rank++)
         ours->data[rank] = task->collective == PC_GATHER ? task->blocks[rank].out : (char *)task->blocks[rank].in;
     pc_slots_publish(slots, w, step, size);
 
+    for (int rank = 0; all && rank < slots->size; rank++) {
+        const peer_info *peer = (const peer_info *)pc_slots_read(slots, w, step, rank, size);
+        if (!peer) return -1;
+        if (peer->needs_slots) return pc_slots_finish(slots, step), PC_DECLINED;
+    }
     if (own->in && own->out && own->in != own->out) memcpy(own->out, own->in, own->size);
     for (int distance = 1; distance < slots->size; distance++) {
         int rank = (slots->rank + distance) % slots->size;
-        if (!is_root && rank != task->root) continue;
+        if (!with_all && rank != task->root) continue;
         const peer_info *peer = (const peer_info *)pc_slots_read(slots, w, step, rank, size);
         if (!peer) return -1;
         done = done && has_cookie(w, peer) && copy_with(slots, w, task, rank, ours, peer);
     }
     pc_slots_finish(slots, step);
-    return pc_slots_confirm(slots, w, done);
+    int status = pc_slots_confirm(slots, w, done);
+    slots->cross_memory_denied = status == PC_DECLINED;
+    return status;
 }
 
 int pc_shm_cross_memory(pc_slots *slots, pc_waiter *w, const pc_task *task) {

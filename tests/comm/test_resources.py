@@ -162,6 +162,7 @@ def test_large_copies_with_cross_memory_denied(denied):
             (lambda comm: comm.scatter(x + comm.rank), x[own]),
             (lambda comm: comm.allgather(x[own], out=x * 0), x),
             (lambda comm: comm.gather(x[own], out=x * 0), None if world.rank else x),
+            (lambda comm: comm.alltoall(x), np.tile(x[own], 3)),
         ]:
             with world.split(0) as comm:
                 assert np.array_equal(call(comm), expected) and np.array_equal(call(comm), expected)

@@ -85,6 +85,13 @@ def test_out(comm, rows):
     assert_same(comm.submit(comm.alltoall, x).result(), expected)
 
 
+def test_only_one_rank_is_in_place(comm):
+    arrays = numbered([40_000 * comm.size] * comm.size)
+    for rank in (0, comm.size - 1, None):
+        x = arrays[comm.rank].copy()
+        assert_same(comm.alltoall(x, out=x if comm.rank == rank else None), exchanged(comm, arrays))
+
+
 def test_in_place_with_counts_that_move_the_shares(comm):
     counts = np.array([np.roll(np.arange(comm.size), rank) for rank in range(comm.size)]) * 9000
     arrays = numbered(counts.sum(axis=1))
