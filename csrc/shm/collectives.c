@@ -33,7 +33,7 @@ static bool prefers_cross_memory(const pc_slots *slots, const pc_task *task) {
     case PC_BROADCAST: return task->blocks->size >= SINGLE_CROSS_MEMORY_BYTES;
     case PC_GATHER:
     case PC_SCATTER: return pc_longest_block(task, slots->size) >= least;
-    case PC_ALLTOALL: return slots->size > 2 && task->longest >= CROSS_MEMORY_BYTES;
+    case PC_ALLTOALL: return task->longest >= least;
     default: return false;
     }
 }
