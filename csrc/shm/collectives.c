@@ -18,7 +18,8 @@
 
 /* Measured on two cores of an AMD EPYC: the second wait of two-shot in place pays from 2 KiB. A copy
  * across processes costs twice one through the slots, but takes the work off the root. That pays
- * from 256 KiB a rank if the root would have several copies to make, and otherwise from 4 MiB. */
+ * from 256 KiB a rank if the root would have several copies to make, and otherwise from 4 MiB. An alltoall
+ * saves a copy by it, and gains from the same sizes on an Intel Xeon. */
 #define IN_PLACE_BYTES ((size_t)2 << 10)
 #define CROSS_MEMORY_BYTES ((size_t)256 << 10)
 #define SINGLE_CROSS_MEMORY_BYTES ((size_t)4 << 20)

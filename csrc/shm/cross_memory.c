@@ -26,7 +26,7 @@ typedef struct {
     uint64_t *guard_page;
     uint64_t cookie;
     bool needs_slots;
-    char *data[]; /* its blocks in an alltoall, or the root's in a gather or scatter; else the one block */
+    char *data[]; /* a broadcast's input and output; else the block for each rank */
 } peer_info;
 
 /* Every copy starts with 8 bytes of the peer's guard page, which the peer makes inaccessible if it fails.
@@ -83,44 +83,55 @@ static bool copy_with(pc_slots *slots, pc_waiter *w, const pc_task *task, int ra
 
 /* An alltoall in place would overwrite what others have yet to read, and the kernel cannot follow strides. */
 static bool needs_slots(const pc_slots *slots, const pc_task *task) {
-    if (task->collective != PC_ALLTOALL) return false;
-    for (int rank = 0; rank < slots->size; rank++)
-        if (task->blocks[rank].size && task->blocks[rank].in == task->blocks[slots->size + rank].out) return true;
+    for (int rank = 0; rank < slots->size; rank++) {
+        const pc_block *given = &task->blocks[rank], *taken = &task->blocks[slots->size + rank];
+        if (rank != slots->rank && given->size && given->in == taken->out) return true;
+    }
     return task->strides;
 }
 
+static void fill_info(pc_slots *slots, pc_waiter *w, const pc_task *task, peer_info *ours) {
+    *slots->guard_page = pc_mix(w->history_hash, (uint64_t)slots->rank);
+    *ours = (peer_info){.pid = getpid(), .guard_page = slots->guard_page, .cookie = *slots->guard_page};
+    ours->needs_slots = task->collective == PC_ALLTOALL && needs_slots(slots, task);
+    if (task->collective == PC_BROADCAST) {
+        ours->data[0] = (char *)task->blocks->in;
+        ours->data[1] = task->blocks->out;
+        return;
+    }
+    for (int rank = 0; rank < slots->size; rank++)
+        ours->data[rank] = task->collective == PC_GATHER ? task->blocks[rank].out : (char *)task->blocks[rank].in;
+}
+
 static int publish_and_copy(pc_slots *slots, pc_waiter *w, const pc_task *task) {
-    bool all = task->collective == PC_ALLTOALL, with_all = all || slots->rank == task->root, done = true;
-    const pc_block *own = &task->blocks[task->collective == PC_BROADCAST ? 0 : slots->rank];
+    bool alltoall = task->collective == PC_ALLTOALL, done = true;
     size_t size = sizeof(peer_info) + (size_t)slots->size * sizeof(char *);
     uint64_t step = slots->finished;
     peer_info *ours = (peer_info *)pc_slots_claim(slots, w, step, size);
     if (!ours) return -1;
-    *slots->guard_page = pc_mix(w->history_hash, (uint64_t)slots->rank);
-    *ours = (peer_info){.pid = getpid(), .guard_page = slots->guard_page, .cookie = *slots->guard_page};
-    ours->needs_slots = needs_slots(slots, task);
-    ours->data[0] = (char *)own->in;
-    ours->data[1] = own->out;
-    for (int rank = 0; with_all && task->collective != PC_BROADCAST && rank < slots->size; rank++)
-        ours->data[rank] = task->collective == PC_GATHER ? task->blocks[rank].out : (char *)task->blocks[rank].in;
+    fill_info(slots, w, task, ours);
     pc_slots_publish(slots, w, step, size);
 
-    for (int rank = 0; all && rank < slots->size; rank++) {
+    for (int rank = 0; alltoall && rank < slots->size; rank++) {
         const peer_info *peer = (const peer_info *)pc_slots_read(slots, w, step, rank, size);
         if (!peer) return -1;
-        if (peer->needs_slots) return pc_slots_finish(slots, step), PC_DECLINED;
+        if (peer->needs_slots) {
+            pc_slots_finish(slots, step);
+            return PC_DECLINED;
+        }
     }
+    const pc_block *own = &task->blocks[task->collective == PC_BROADCAST ? 0 : slots->rank];
     if (own->in && own->out && own->in != own->out) memcpy(own->out, own->in, own->size);
     for (int distance = 1; distance < slots->size; distance++) {
         int rank = (slots->rank + distance) % slots->size;
-        if (!with_all && rank != task->root) continue;
+        if (!alltoall && slots->rank != task->root && rank != task->root) continue;
         const peer_info *peer = (const peer_info *)pc_slots_read(slots, w, step, rank, size);
         if (!peer) return -1;
         done = done && has_cookie(w, peer) && copy_with(slots, w, task, rank, ours, peer);
     }
     pc_slots_finish(slots, step);
     int status = pc_slots_confirm(slots, w, done);
-    slots->cross_memory_denied = status == PC_DECLINED;
+    slots->cross_memory_denied = status == PC_DECLINED; /* the system would refuse later calls too */
     return status;
 }
 

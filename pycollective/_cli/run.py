@@ -181,8 +181,9 @@ def _supervise(
         if received:
             return 128 + received[0]
         again = f" Starting again ({attempt + 1} of {restarts})." * (attempt < restarts)
-        lost = " No rank is left that holds the job's state."
-        lost *= bool(growth.respawn) and supervisor.has_lost_state
+        lost = ""
+        if growth.respawn and supervisor.has_lost_state:
+            lost = " No rank is left that holds the job's state."
         text = f"pycollective: rank {failed.number} {failed.exit_reason}.{lost}{again}"
         print(text, file=sys.stderr)
         status = failed.status or 1

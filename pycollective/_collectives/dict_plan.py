@@ -39,7 +39,7 @@ class _Union:
         self.keys, self._places = _keys.unite(lists)
         # Freeing only the duplicates would leave holes all over the heap, in which the keys of
         # later calls get scattered. That makes those calls up to 1.8 times as slow.
-        self.lists = lists
+        self.kept_alive = lists
 
     def earliest(self, positions: list[Positions]) -> Positions:
         """The least of the positions that the lists give each key."""
@@ -109,7 +109,7 @@ class DictPlan:
         engine, collector = context.engine, context.collector(call)
         if self.uses == 2:  # these keys stay, so their memory matters more
             for union in (self._union, *self._in_team.values()):
-                union.lists = []
+                union.kept_alive = []
         if self._shares is None:
             columns = executor.gather(engine, column, collector)
         else:

@@ -209,7 +209,8 @@ class _Run(Generic[T]):
         try:
             self._grow()
         finally:
-            if group.polls > polls:  # or some rank may have been lost halfway through the step
+            # A poll proves that every rank finished the step, even if an admission then failed.
+            if group.polls > polls:
                 self._commits.add(items)
 
     def _grow(self) -> None:

@@ -60,7 +60,7 @@ class Commits:
     def __init__(self, items: Mapping[str, Any] | None) -> None:
         """A newcomer has no items."""
         self.number, self._items = -1, dict[str, Any]()
-        self._sendable: list[type] = []  # the items' types, when they were last tried
+        self._sendable: set[tuple[str, type]] = set()  # the names and types that were tried
         if items is not None:
             self.add(dict(items))
 
@@ -69,18 +69,18 @@ class Commits:
         self.number += 1
 
     def require_sendable(self, items: dict[str, Any], engine: Engine) -> None:
-        """Tries the items whenever their types change. Otherwise one that cannot be sent would go
+        """Tries an item whenever it has a new type. Otherwise one that cannot be sent would go
         unnoticed until the ranks change, perhaps hours later, and then end the job."""
-        if (types := [*map(type, items.values())]) == self._sendable:
-            return
         for name, value in items.items():
+            if (name, type(value)) in self._sendable:
+                continue
             try:
                 engine.pack(value)
             except TypeError as error:
                 raise TypeError(
                     f"state.{name} could not be given to a newcomer. {error}"
                 ) from error
-        self._sendable = types
+            self._sendable.add((name, type(value)))
 
     def share(self, comm: Communicator) -> bool:
         """Gives every rank the latest commit that any has. False if none has any. Collective.

@@ -102,8 +102,9 @@ class Nccl:
             if not self._wait(future, deadline):
                 engine.time_out((engine.rank + 1) % engine.size)
                 engine.check()
-            for _ in ticks(time.monotonic() + DIAGNOSIS_SECONDS) if future.exception() else ():
-                engine.check()
+            if future.exception():
+                for _ in ticks(time.monotonic() + DIAGNOSIS_SECONDS):
+                    engine.check()
             future.result()
             # A kernel may end before its data has left the host, and closing would drop that data.
             engine.allgather(None)

@@ -87,6 +87,8 @@ def long_movements(comm):
     def part(rank, count):
         return np.arange(count * (rank != 1) + rank) % 251 + rank
 
+    schedule = comm._context.selector.schedule("broadcast", None, 3, 1 << 20)
+    assert comm.rank != 3 or schedule.team_root == 1
     for count in (33_001, 700_003):
         for root in range(comm.size):
             x, expected = part(comm.rank, count), part(root, count)
@@ -100,16 +102,12 @@ def long_movements(comm):
             assert_same(theirs["x"], own)
 
     with pytest.raises(pc.MismatchError):
+        comm.barrier()  # so that no rank hears of it in the calls above
         for _ in range(2):
             comm.broadcast(x, root=2 * (comm.rank == 3))
 
 
 def test_long_broadcasts_and_allgathers_end_in_shared_memory():
-    teams = [[0, 2, 4], [1, 3], [5]]
-    assert (
-        Selector(3, 6, "network", teams, True).schedule("broadcast", None, 3, 1 << 20).team_root
-        == 1
-    )
     with hosts.network(3) as machines:
         statuses, output = run_on([machines[i] for i in (0, 1, 0, 1, 0, 2)], long_movements)
     assert statuses == [0] * 6, output

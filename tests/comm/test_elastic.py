@@ -419,6 +419,28 @@ def test_an_item_that_cannot_be_sent_is_refused_at_its_first_commit():
             assert isinstance(error, TypeError) and "state.model could not" in str(error)
 
 
+def test_an_item_is_not_tried_again_when_another_changes_its_type():
+    class Model:
+        def __deepcopy__(self, memo):
+            return self
+
+        def __reduce__(self):
+            pickled.append(self)
+            return int, ()
+
+    def work(comm, state):
+        state.model = Model()
+        for state.loss in (None, 1.0, None, 2):
+            state.commit()
+            counts.append(len(pickled))
+        return counts
+
+    pickled, counts = [], []
+    with Crowd(2) as crowd:
+        for first, *later in (one.outcome() for one in crowd.found(hasty(pc.elastic, work, {}))):
+            assert first and later == [first] * 3
+
+
 def test_a_commit_matches_no_other_call():
     def work(comm, state):
         return comm.allreduce(0, "or") if comm.rank else state.commit()
@@ -438,5 +460,5 @@ def test_a_commit_matches_no_other_call():
 )
 def test_a_long_wait_for_newcomers_or_for_admission_says_why(tmp_path, call, notice):
     command = [sys.executable, script(tmp_path, call), free_address()]
-    said = run(command, {"PYCOLLECTIVE_REPORT_AFTER": "0.1"}, check=False).stderr
-    assert said.count(f"after 0.1 s, {notice}") == 1 and "CollectiveTimeout" in said
+    said = run(command, {"PYCOLLECTIVE_REPORT_AFTER": "0.01"}, check=False).stderr
+    assert said.count(f"after 0.01 s, {notice}") == 1 and "CollectiveTimeout" in said

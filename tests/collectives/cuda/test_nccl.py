@@ -106,6 +106,7 @@ def test_a_mismatch_never_reaches_nccl_and_a_fault_aborts_it(simulate):
 
 def loss_that_nccl_sees_first(comm, cupy):
     sum_of_ones(comm, cupy)
+    nccl.DIAGNOSIS_SECONDS = 30  # the wait ends when the news comes
 
     def fail(_):
         time.sleep(0.05)
