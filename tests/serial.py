@@ -77,11 +77,10 @@ def fold(values, op="sum"):
             return x.astype(float) if getattr(x, "dtype", np.dtype(float)).kind in "biu" else x
 
         def divide(x):
-            return (
-                np.asarray(x / len(values), x.dtype)
-                if isinstance(x, np.ndarray)
-                else x / len(values)
-            )
+            if isinstance(x, np.ndarray):
+                return np.asarray(x / len(values), x.dtype)
+            # NumPy 1 would widen a scalar.
+            return type(x)(x / len(values)) if isinstance(x, np.generic) else x / len(values)
 
         return _map(divide, fold([_map(widen, value) for value in values]))
 

@@ -288,6 +288,8 @@ cdef class Engine:
 
     def lost_ranks(self):
         """Returns the ranks that the fault names, if it is their death or a failure outside any call."""
+        if not self.monitor:  # it has been released
+            return []
         cdef pc_fault *fault = &self.monitor.fault
         lost = fault.kind in (PC_DIED, PC_DISCONNECTED, PC_SILENT) or fault.kind == PC_FAILED and not fault.call
         return [fault.ranks[0]] if lost else []

@@ -172,7 +172,7 @@ class ParameterServer:
             for _, rows, places in parts[len(remote) :]:
                 service.read(due, rows, found[places])
             for owner, _, places in remote:
-                service.replies.recv(owner, tag=PULL, out=found[places])
+                service.receive(owner, PULL, found[places])
                 self._unconfirmed[owner] = 0
         if order is None:
             return found
@@ -360,7 +360,7 @@ class ParameterServer:
         for rank in ranks:
             self._service.submit(rank, (AWAIT, clock))
         for rank in ranks:
-            self._service.replies.recv(rank, tag=AWAIT)
+            self._service.receive(rank, AWAIT)
             self._unconfirmed[rank] = 0
 
     @contextlib.contextmanager

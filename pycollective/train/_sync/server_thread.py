@@ -62,7 +62,19 @@ class ShardServer:
             self.requests.send((kind,), rank)
         self.must_call_allreduce |= kind == CALL_ALLREDUCE
         for rank in others:
-            self.replies.recv(rank, tag=kind)
+            self.receive(rank, kind)
+
+    def receive(self, source: int, kind: int, out: NDArray[Any] | None = None) -> None:
+        """Waits for the answer to a request."""
+        try:
+            self.replies.recv(source, tag=kind, out=out)
+        except pc.PeerError:
+            # `source` may only have left because it heard of another rank's failure before we did.
+            if self.requests._engine.lost_ranks():
+                with contextlib.suppress(ValueError):  # our thread has closed it, and has the error
+                    self.requests.probe()
+            self.check()
+            raise
 
     def refuse_closing(self) -> bool:
         """Stops answering CLOSING, so that no rank enters the allreduce. False if too late."""

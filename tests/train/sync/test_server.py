@@ -269,6 +269,35 @@ def raising(comm, rounds):
         assert comm.allreduce(seed) == seed * comm.size
 
 
+def test_the_rank_that_raised_is_named_though_another_hears_first():
+    """Rank 1 waits for rank 2, which leaves once it hears of rank 0's error."""
+
+    class Late:
+        def __init__(self, comm):
+            self.comm = comm
+
+        def __exit__(self, *arguments):
+            time.sleep(0.5)
+            self.comm.__exit__(*arguments)
+
+    def rank(comm):
+        server = train.ParameterServer(np.zeros(9), comm, staleness=0)
+        service, fail = server._service, server._service.fail
+        if comm.rank == 1:
+            service.fail = lambda error: time.sleep(0.5) or fail(error)
+        if comm.rank == 0:
+            service._comms[1] = Late(service.replies)
+        comm.barrier()
+        with pytest.raises(pc.PeerError if comm.rank else KeyError, match="the cause"), server:
+            time.sleep([0.1, 0, 0.3][comm.rank])
+            if comm.rank == 0:
+                raise KeyError("the cause")
+            server.clock()
+            server.pull()
+
+    pc.run(rank, 3, timeout=60)
+
+
 @pytest.mark.parametrize("transport", ["shm", pytest.param("tcp", marks=pytest.mark.heavy)])
 def test_an_exception_reaches_ranks_that_are_closing(transport):
     pc.run(lambda comm: raising(comm, 20), 3, transport=transport, timeout=60)
