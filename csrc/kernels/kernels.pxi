@@ -168,11 +168,16 @@ cdef void complex_sum(real *out, const real *a, const real *b, size_t n) noexcep
 cdef void complex_divide(real *out, const real *a, const double *divisor, size_t n) noexcept nogil:
     real_divide[real](out, a, divisor, 2 * n)
 
+cdef inline real unfused_product(real a, real b) noexcept nogil:
+    """Without the test for NaN, gcc 12 fuses this with the sum on AVX-512, despite -ffp-contract=off."""
+    cdef real product = a * b
+    return product if product == product else <real>as_float(0x7fc00000U)
+
 cdef void complex_prod(real *out, const real *a, const real *b, size_t n) noexcept nogil:
     cdef real re, im, nan = <real>as_float(0x7fc00000U)
     for i in range(n):
-        re = a[2 * i] * b[2 * i] - a[2 * i + 1] * b[2 * i + 1]
-        im = a[2 * i] * b[2 * i + 1] + a[2 * i + 1] * b[2 * i]
+        re = unfused_product[real](a[2 * i], b[2 * i]) - unfused_product[real](a[2 * i + 1], b[2 * i + 1])
+        im = unfused_product[real](a[2 * i], b[2 * i + 1]) + unfused_product[real](a[2 * i + 1], b[2 * i])
         store[real](out + 2 * i, re if re == re else nan)
         store[real](out + 2 * i + 1, im if im == im else nan)
 

@@ -9,7 +9,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 
-from pycollective._core import simd_kernels as kernels
+from pycollective._core import simd_kernels
 from tests.core.test_kernels import apply
 
 
@@ -30,7 +30,8 @@ def operands(rng, name):
     return pair
 
 
-def results(rng):
+def results(kernels):
+    rng = np.random.default_rng(0)
     for name, row in kernels.table().items():
         if "longdouble" not in name:
             a, b = operands(rng, name)
@@ -55,5 +56,5 @@ def results(rng):
 
 
 if __name__ == "__main__":
-    for title, result in results(np.random.default_rng(0)):
+    for title, result in results(simd_kernels):
         print(hashlib.sha256(result.tobytes()).hexdigest()[:16], title)
